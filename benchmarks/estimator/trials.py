@@ -58,7 +58,7 @@ class Trials:
         what = [self.dataset.digest, describe(recipe), self._method.epochs, seed]
         path = self._folder / f"{hashlib.sha256(json.dumps(what).encode()).hexdigest()[:16]}.json"
         if not path.exists():
-            from nearfab.nn.loop import predictor
+            from nearfab.nn.predict import predictor
             from nearfab.nn.train import train
 
             started = time.process_time()

@@ -14,7 +14,7 @@ from nearfab.core.dataset import Dataset, Split
 from nearfab.core.recipe import load_recipe
 from nearfab.core.settings.train import Method
 from nearfab.data import load_dataset
-from nearfab.nn.loop import predictor
+from nearfab.nn.predict import predictor
 from nearfab.nn.train import train
 
 

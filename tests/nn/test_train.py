@@ -14,8 +14,8 @@ from nearfab.nn import train as training
 from nearfab.nn.build import companion_steps, plain_model, training_model
 from nearfab.nn.freeze import to_network
 from nearfab.nn.imported import onnx_outputs
-from nearfab.nn.loop import predictor
 from nearfab.nn.optimize import companion_loss, mean_loss
+from nearfab.nn.predict import predictor
 from nearfab.nn.train import train
 from tests.synthetic import make_dataset
 
@@ -142,11 +142,13 @@ tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfigur
 from tests.nn.test_train import *
 
 both, data = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), make_dataset()
-assert train(SMALL, data, Method(epochs=8), strategy=both).history[-1].validation_accuracy > 0.95
 # Without batch norm and dropout, sharing a batch out changes nothing.
 bare = Recipe(layers=[Conv(units=4, batch_norm="none"), Dense()])
 method = Method(epochs=1, optimizer="sgd")
-one, two = (train(bare, data, method, strategy=each).model.get_weights() for each in (None, both))
+one = train(bare, data, method).model.get_weights()
+with both.scope():
+    assert train(SMALL, data, Method(epochs=8)).history[-1].validation_accuracy > 0.95
+    two = train(bare, data, method).model.get_weights()
 for a, b in zip(one, two):
     np.testing.assert_allclose(a, b, atol=1e-4)
 """

@@ -79,11 +79,11 @@ def onnx_outputs(path: Path, inputs: Array) -> Array:
 
 
 def _keras_outputs(path: Path, inputs: Array) -> Array:
-    import tensorflow as tf
+    import keras
 
-    from nearfab.nn.loop import predictor
+    from nearfab.nn.predict import predictor
 
-    with tf.device("CPU"):  # A GPU multiplies with fewer bits than float32 has.
+    with keras.device("cpu"):  # A GPU multiplies with fewer bits than float32 has.
         return predictor(load_keras(path))(inputs)[0].reshape(len(inputs), -1)
 
 

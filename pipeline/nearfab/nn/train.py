@@ -7,7 +7,6 @@ import time
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
@@ -18,10 +17,12 @@ from nearfab.core.errors import GateFailed
 from nearfab.core.progress import Advance, task
 from nearfab.core.recipe import Recipe, Weighted
 from nearfab.core.settings.train import Method
+from nearfab.nn.backends import backend
 from nearfab.nn.build import plain_model
 from nearfab.nn.feed import Feeder
-from nearfab.nn.loop import Trainer, default_strategy, device_name
+from nearfab.nn.learner import Learner
 from nearfab.nn.optimize import mean_loss
+from nearfab.nn.predict import Predictor, predictor
 from nearfab.nn.schedule import rate_curve, with_defaults
 
 log = logging.getLogger(__name__)
@@ -59,15 +60,14 @@ def train(
     settings: Method | None = None,
     seed: int = 0,
     checkpoint: Path | None = None,
-    strategy: Any = None,
 ) -> Trained:
     """Train `recipe`. A call with the same arguments resumes from the `checkpoint` file."""
     weighted = [step for step in recipe.steps(len(dataset.classes)) if isinstance(step, Weighted)]
     normalised = all(step.batch_norm != "none" for step in weighted[:-1])
     method = with_defaults((settings or Method()).over(recipe.train), dataset.train, normalised)
     assert method.epochs
-    trainer = Trainer(recipe, dataset, method, seed, strategy or default_strategy())
-    feeder = Feeder(dataset.train, method, seed)
+    trainer = backend.Trainer(recipe, dataset, method, seed)
+    feeder, predict = Feeder(dataset.train, method, seed), predictor(trainer.model)
     state = _State(trainer)
     if checkpoint and checkpoint.exists():
         state.load(checkpoint)
@@ -76,20 +76,26 @@ def train(
         advance(len(state.history))
         noted: Advance = advance
         for number in range(len(state.history), method.epochs):
-            epoch, right = _run_epoch(number, trainer, feeder, method, dataset, noted)
+            epoch, right = _run_epoch(number, trainer, feeder, predict, dataset, noted)
             state.record(epoch, right, dataset.validation.labels)
             noted = partial(advance, note=f"validation {epoch.validation_accuracy:.2%}")
             if checkpoint:
                 state.save(checkpoint)
     trainer.model.set_weights(state.kept)
     model = plain_model(recipe, dataset, trainer.model)
-    return Trained(model, method, state.history, state.kept_epoch, device_name())
+    return Trained(model, method, state.history, state.kept_epoch, backend.device_name())
 
 
 def _run_epoch(
-    number: int, trainer: Trainer, feeder: Feeder, method: Method, data: Dataset, advance: Advance
+    number: int,
+    trainer: Learner,
+    feeder: Feeder,
+    predict: Predictor,
+    data: Dataset,
+    advance: Advance,
 ) -> tuple[Epoch, NDArray[np.bool_]]:
     """The epoch's record, and which validation images the model now gets right."""
+    method = trainer.method
     assert method.epochs and method.learning_rate and method.alpha is not None
     started = time.perf_counter()
     rates = method.learning_rate * rate_curve(method.epochs * feeder.steps)[number * feeder.steps :]
@@ -101,7 +107,7 @@ def _run_epoch(
         _require_finite(sums, number, method)
         advance(len(labels) / feeder.steps)
     loss, accuracy, *squares = (sums / feeder.steps).tolist()
-    outputs = trainer.predict(data.validation.images)
+    outputs = predict(data.validation.images)
     _require_finite(outputs[0], number, method)
     right, *others = (logits.argmax(axis=1) == data.validation.labels for logits in outputs)
     epoch = Epoch(
@@ -130,7 +136,7 @@ def _require_finite(values: NDArray[np.floating], number: int, method: Method) -
 class _State:
     """What has happened so far, beside the trainer's own variables."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Learner) -> None:
         self._trainer = trainer
         self.history: list[Epoch] = []
         self.kept: list[np.ndarray] = []

@@ -12,7 +12,7 @@ from nearfab.core.dataset import Dataset
 from nearfab.core.recipe import Recipe
 from nearfab.core.settings.train import Method, TrainSettings
 from nearfab.nn.diagnose import Diagnosis, diagnose
-from nearfab.nn.loop import predictor
+from nearfab.nn.predict import predictor
 from nearfab.nn.train import Trained, train
 from nearfab.nn.variants import regularised, widened
 

@@ -64,7 +64,7 @@ def build(job: Job) -> None:
 
 def gate(job: Job) -> None:
     from nearfab.nn.load import load_keras
-    from nearfab.nn.loop import predictor
+    from nearfab.nn.predict import predictor
 
     dataset = job.run.dataset
     predict = predictor(load_keras(job.out / OUTPUT))
