@@ -36,12 +36,11 @@ class Span:
 
     @cached_property
     def bits(self) -> int:
-        magnitude = max(self.high, -self.low - 1, 0).bit_length()
-        return max(magnitude + self.signed, 1)
+        return max(self.signed_bits - (not self.signed), 1)
 
-    @property
+    @cached_property
     def signed_bits(self) -> int:
-        return Span(min(self.low, -1), self.high).bits
+        return max(self.high, -self.low - 1, 0).bit_length() + 1
 
     @staticmethod
     def around(values: ArrayLike) -> Span:

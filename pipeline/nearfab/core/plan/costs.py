@@ -13,6 +13,7 @@ from functools import cache
 import numpy as np
 
 from nearfab.core.integer import IntegerConv, signed_digits
+from nearfab.core.network import Pair
 from nearfab.core.plan.family import Family
 from nearfab.core.plan.units import (
     Buffer,
@@ -33,7 +34,7 @@ from nearfab.core.plan.units import (
 _DIGIT_SAMPLE = 256
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Logic:
     gates: float = 0
     """LUTs, each with the register after it."""
@@ -57,7 +58,7 @@ class Logic:
 
 
 def brams(store: Store, family: Family) -> int:
-    return min(_tiling(store, family))[0]
+    return _tiling(store.width, store.depth, store.writable, family.bram_shapes)[0]
 
 
 def store_luts(store: Store, family: Family, block: bool) -> float:
@@ -69,7 +70,7 @@ def store_luts(store: Store, family: Family, block: bool) -> float:
             return math.inf if block else Logic(registers=width * depth).luts(family)
         pointers = _counter(depth) + Logic(registers=width + levels(depth))
     if block:
-        banks = min(_tiling(store, family))[1]
+        _, banks = _tiling(width, depth, store.writable, family.bram_shapes)
         return (pointers + Logic(_select(banks) * width)).luts(family)
     if not store.writable:
         return _logic_rom(width, depth, family)
@@ -88,19 +89,23 @@ def unit_luts(unit: Unit, family: Family) -> float:
     return _logic(unit).luts(family)
 
 
-def multiply_luts(unit: Multiply, dsps: int) -> float:
-    return _multiply(unit, dsps).luts(unit.family)
+def dsp_saving(unit: Multiply) -> float:
+    """LUTs saved by each DSP."""
+    if not (dsps := unit.most_dsps):
+        return 0
+    return (_products(unit, 0).luts(unit.family) - _products(unit, dsps).luts(unit.family)) / dsps
 
 
-def _tiling(store: Store, family: Family) -> list[tuple[int, int]]:
-    """Block RAMs, and the banks to choose between, for each shape of block."""
+@cache
+def _tiling(bits: int, words: int, writable: bool, shapes: tuple[Pair, ...]) -> Pair:
+    """The fewest block RAMs for a store, and the banks to choose between."""
     tilings = []
-    for width, depth in family.bram_shapes:
-        banks = -(-store.depth // depth)
+    for width, depth in shapes:
+        banks = -(-words // depth)
         # With no write enables to keep apart, a table's banks share blocks side by side.
-        across = banks * -(-store.width // width)
-        tilings.append((across if store.writable else -(-store.width * banks // width), banks))
-    return tilings
+        across = banks * -(-bits // width)
+        tilings.append((across if writable else -(-bits * banks // width), banks))
+    return min(tilings)
 
 
 def _select(choices: float) -> float:
@@ -117,10 +122,12 @@ def _logic_rom(width: int, depth: int, family: Family) -> float:
     return width * depth / (10 if family.registers_take_luts else 13)
 
 
+@cache
 def _adder(bits: float) -> Logic:
     return Logic(bits, chains=1)
 
 
+@cache
 def _counter(count: int) -> Logic:
     bits = levels(count)
     return Logic(1.5 * bits + 2, chains=bits > 2) if count > 1 else Logic()
@@ -139,7 +146,7 @@ def _logic(unit: Unit) -> Logic:
     lanes, bits = unit.takes.lanes, unit.takes.span.bits
     match unit:
         case Multiply():
-            return _multiply(unit, unit.dsps)
+            return _multiply(unit)
         case Gather():
             return _counter(unit.lanes // lanes) + Logic(1, unit.gives.bits)
         case Buffer():
@@ -184,10 +191,10 @@ def _buffer(buffer: Buffer) -> Logic:
     return sum(map(_counter, loops), pointers + padding)
 
 
-def _multiply(unit: Multiply, dsps: int) -> Logic:
+def _multiply(unit: Multiply) -> Logic:
     conv = unit.conv
     sums, totals = conv.sums.signed_bits, conv.tail.total.bits
-    products = _constant_products(unit) if unit.unrolled else _products(unit, dsps)
+    products = _constant_products(unit) if unit.unrolled else _products(unit, unit.dsps)
     inputs = Logic(registers=unit.takes.bits * unit.family.rom_latency + 2 * unit.sum_latency)
     counters = _counter(unit.steps) + _counter(unit.weight_store.depth)
     counters += _counter(unit.bias_store.depth) * 2

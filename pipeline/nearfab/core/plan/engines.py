@@ -23,6 +23,7 @@ from nearfab.core.plan.units import (
     Slide,
     Unit,
     Word,
+    reach,
     reaches_padding,
 )
 from nearfab.core.settings.section import Section
@@ -180,9 +181,9 @@ def jobs(model: IntegerNetwork) -> list[Job]:
         window = layer.window if isinstance(layer, Conv | Pool) else _POINT
         for name in layer.inputs if layer.name in needed else ():
             rows, columns = (
-                max(min(reach, shapes[name][axis]), needed.get(name, (1, 1))[axis])
+                max(min(read, shapes[name][axis]), needed.get(name, (1, 1))[axis])
                 for axis in (0, 1)
-                for reach in [_reach(window, axis, needed[layer.name]) - window.pads[axis]]
+                for read in [reach(window, axis, needed[layer.name][axis]) - window.pads[axis]]
             )
             needed[name] = (rows, columns)
 
@@ -223,7 +224,7 @@ class _Chain:
         padded = [axes[axis] and self.pads(window, axis, positions) for axis in (0, 1)]
         if any(padded):
             rows, columns = (
-                _reach(window, axis, positions) if padded[axis] else self.size[axis]
+                reach(window, axis, positions[axis]) if padded[axis] else self.size[axis]
                 for axis in (0, 1)
             )
             border = Window(
@@ -243,11 +244,6 @@ class _Chain:
         pools = summing is not None and kernel > 1
         self.add(PoolSlide(*geometry, bool(summing)) if pools else Slide(*geometry))
         self.size = (count, self.size[1]) if axis == 0 else (self.size[0], count)
-
-
-def _reach(window: Window, axis: int, positions: Pair) -> int:
-    """The padded length that `positions` windows cover."""
-    return (positions[axis] - 1) * window.stride[axis] + window.kernel[axis]
 
 
 def _without_axes(window: Window, done: list[bool]) -> Window:

@@ -148,18 +148,9 @@ def _engines(
     return [*engines, Engine("outlet", (last.name,), ([Queue(last.gives)],), [outlet])]
 
 
-def dsp_saving(unit: Multiply) -> float:
-    """LUTs saved by each DSP."""
-    if not unit.most_dsps:
-        return 0
-    return (
-        costs.multiply_luts(unit, 0) - costs.multiply_luts(unit, unit.most_dsps)
-    ) / unit.most_dsps
-
-
 def _share_dsps(units: list[Multiply], available: int) -> None:
-    for unit in sorted(units, key=dsp_saving, reverse=True):
-        unit.dsps = min(unit.most_dsps, available) if dsp_saving(unit) > 0 else 0
+    for unit in sorted(units, key=costs.dsp_saving, reverse=True):
+        unit.dsps = min(unit.most_dsps, available) if costs.dsp_saving(unit) > 0 else 0
         available -= unit.dsps
 
 

@@ -21,7 +21,7 @@ from nearfab.core.network import INPUT, Network
 from nearfab.core.plan import costs
 from nearfab.core.plan.engines import Engine, Folding, Job, jobs
 from nearfab.core.plan.family import FAMILIES, Family
-from nearfab.core.plan.layout import Plan, PlanFile, dsp_saving, lay_out, place
+from nearfab.core.plan.layout import Plan, PlanFile, lay_out, place
 from nearfab.core.settings.firmware import FirmwareSettings
 
 _DSP_PRICES = (30, 80, 400)
@@ -182,7 +182,7 @@ class _Search:
         price = np.full(len(per_dsp), sum(costs.unit_luts(unit, family) for unit in engine.units))
         for multiply in engine.multiplies:
             dsps = min(multiply.most_dsps, self._budget.chip.dsps)
-            price -= dsps * np.maximum(dsp_saving(multiply) - per_dsp, 0)
+            price -= dsps * np.maximum(costs.dsp_saving(multiply) - per_dsp, 0)
             price += multiply.multipliers * per_multiplier
         for store in (store for unit in engine.units for store in unit.stores):
             soft, hard = (costs.store_luts(store, family, block) for block in (False, True))

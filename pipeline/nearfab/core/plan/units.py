@@ -162,8 +162,12 @@ class Buffer(Queue):
 
 
 def reaches_padding(window: Window, axis: int, length: int, positions: int) -> bool:
-    reach = (positions - 1) * window.stride[axis] + window.kernel[axis]
-    return window.pads[axis] > 0 or reach > length
+    return window.pads[axis] > 0 or reach(window, axis, positions) > length
+
+
+def reach(window: Window, axis: int, positions: int) -> int:
+    """The padded length that `positions` windows cover."""
+    return (positions - 1) * window.stride[axis] + window.kernel[axis]
 
 
 @dataclass(eq=False)
@@ -282,7 +286,7 @@ class Multiply(Unit):
     def weight_bits(self) -> int:
         return self.conv.weight_span.signed_bits
 
-    @property
+    @cached_property
     def product(self) -> Span:
         return self.conv.weight_span * self.takes.span
 

@@ -9,6 +9,7 @@ from nearfab.core.errors import DoesNotFit
 from nearfab.core.integer import lower
 from nearfab.core.network import Network
 from nearfab.core.plan import Plan, find_plan, sketch
+from nearfab.core.plan.family import FAMILIES
 from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.nn.quantize.channels import with_layers
 from nearfab.nn.quantize.widths import Widths, by_layer, mean_weight_bits
@@ -41,7 +42,7 @@ class Target:
     @property
     def narrow(self) -> bool:
         """Weights share a wide DSP only if they keep off their most negative value."""
-        return self.chip is not None and self.chip.family != "ice40"
+        return self.chip is not None and not FAMILIES[self.chip.family].split_dsp
 
     def cost(self, network: Network) -> Cost:
         """Of a quantized network."""
