@@ -12,8 +12,8 @@ from sklearn.model_selection import train_test_split
 from sklearn.neighbors import KNeighborsClassifier
 
 from nearfab.core.dataset import Split
+from nearfab.core.duplicates import thumbnails
 from nearfab.data import load_dataset
-from nearfab.data.duplicates import thumbnails
 
 
 def accuracy(train: Split, held: Split) -> float:

@@ -21,6 +21,12 @@ def make_dataset(shape=(8, 8, 1), classes=3, train=240, validation=60, test=60):
     return Dataset(tuple(map(str, range(classes))), *splits)
 
 
+def relit_copies(split, copies):
+    """The images again and again, each time with a little less contrast."""
+    images = [(split.images * (1 - copy / (5 * copies))).astype(np.uint8) for copy in range(copies)]
+    return Split(np.concatenate(images), np.tile(split.labels, copies))
+
+
 def write_npz(path, seed=0):
     train, test = patterns(300, seed=seed), patterns(60, seed=seed + 1)
     np.savez(

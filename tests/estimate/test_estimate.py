@@ -11,7 +11,7 @@ from nearfab.estimate import estimate
 from nearfab.estimate.labels import draw
 from nearfab.estimate.space import design_space
 from nearfab.estimate.survey import survey
-from tests.synthetic import make_dataset
+from tests.synthetic import make_dataset, relit_copies
 
 CHIP = load_board("icebreaker").chip
 EASY = make_dataset((16, 16, 1))
@@ -106,6 +106,7 @@ def surveyed(split):
 def test_copies_do_not_make_a_task_look_easy():
     twice = Split(np.tile(HARD.train.images, (2, 1, 1, 1)), np.tile(HARD.train.labels, 2))
     assert surveyed(twice).difficulty > 0.7
+    assert surveyed(relit_copies(HARD.train, 3)).difficulty > 0.7
 
 
 @pytest.mark.parametrize(

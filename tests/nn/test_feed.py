@@ -7,6 +7,7 @@ from nearfab.core.dataset import Split
 from nearfab.core.settings.train import Method
 from nearfab.nn.feed import Feeder
 from nearfab.nn.schedule import rate_curve, with_defaults
+from tests.synthetic import relit_copies
 
 
 def noise(count, shape=(6, 10, 3)):
@@ -97,6 +98,16 @@ def test_the_schedule_follows_the_size_of_the_data_and_never_flips():
     assert few.epochs > some.epochs > many.epochs >= 3 and few.rotation > many.rotation
     assert {method.flip for method in (few, some, many)} == {"none"}
     assert None not in dict(few).values()
+
+
+def test_near_duplicates_do_not_pass_for_plenty_of_images():
+    features = noise(500, (8, 16, 1))
+    pictures = Split(features.images.repeat(2, axis=1), np.arange(500) % 5)
+    few, copied = (
+        with_defaults(Method(), each) for each in (pictures, relit_copies(pictures, 100))
+    )
+    assert (copied.shift, copied.rotation, copied.zoom) == (few.shift, 10, 0.1)
+    assert copied.epochs < few.epochs
 
 
 @given(st.integers(1, 5000))

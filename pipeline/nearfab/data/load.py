@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.dataset import Dataset, Split
+from nearfab.core.duplicates import hashes
 from nearfab.core.errors import BadInput
 from nearfab.core.preparation import Preparation, Shape, describe
 from nearfab.core.settings.data import DataSettings
 from nearfab.data import cache, splits
 from nearfab.data.decode import Decoded, decode
-from nearfab.data.duplicates import hashes
 from nearfab.data.parts import ROLES
 from nearfab.data.sources import Sources
 

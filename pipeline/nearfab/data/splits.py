@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.dataset import Images, Split
-from nearfab.data.duplicates import Likeness, thumbnails
+from nearfab.core.duplicates import Likeness, thumbnails
 
 _CHECKED = 1000
 

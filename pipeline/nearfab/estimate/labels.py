@@ -38,13 +38,6 @@ def draw(split: Split, random: np.random.Generator) -> Split:
     return Split(images, split.labels[chosen])
 
 
-def without_copies(sample: Split) -> Split:
-    """A copy is its original's nearest neighbour, and would make any task look easy."""
-    pairs = zip(sample.images, sample.labels, strict=True)
-    kept = list({(image.tobytes(), label): at for at, (image, label) in enumerate(pairs)}.values())
-    return Split(sample.images[kept], sample.labels[kept])
-
-
 def _reduce(image: Images, block: Pair) -> Images:
     if block == (1, 1):
         return image

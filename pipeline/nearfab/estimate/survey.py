@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from nearfab.core.dataset import Split
+from nearfab.core.duplicates import without_duplicates
 from nearfab.core.network import Pair, Window
-from nearfab.estimate.labels import false_labels, without_copies
+from nearfab.estimate.labels import false_labels
 from nearfab.estimate.masks import crop_size, knee, settled_map
 from nearfab.estimate.proxy import proxy_layer
 from nearfab.estimate.rule import Array
@@ -63,7 +64,8 @@ def pool_size(size: Pair) -> Pair:
 
 
 def survey(sample: Split, random: np.random.Generator) -> Survey:
-    sample = without_copies(sample)
+    # A copy is its original's nearest neighbour, and would make any task look easy.
+    sample = without_duplicates(sample)
     maps, levels = sample.images, []
     shares = [false_labels(maps, sample.labels)]
     while True:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.dataset import Images, Split
+from nearfab.core.duplicates import distinct_count
 from nearfab.core.settings.train import Method
 
 _RATES = {"muon": (0.2, 0.12), "adamw": (0.1, 0.1), "sgd": (0.05, 0.05)}
@@ -24,8 +25,8 @@ def with_defaults(method: Method, train: Split, normalised: bool = True) -> Meth
     """`method` with every setting filled in. `normalised`: each hidden layer has a batch norm."""
     images = len(train)
     optimizer = method.optimizer or "muon"
-    # The fewer the images, the more of the variety has to be made up.
-    scarcity = float(np.interp(math.log(images), np.log([5_000, 40_000]), [1, 0]))
+    # The fewer the images, the more of the variety has to be made up. Near-duplicates add none.
+    scarcity = float(np.interp(math.log(distinct_count(train)), np.log([5_000, 40_000]), [1, 0]))
 
     def between(plenty: float, few: float) -> float:
         return round(plenty + (few - plenty) * scarcity, 4)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from nearfab.core.dataset import Images
+from nearfab.core.dataset import Images, Split
 
 Thumbnails = NDArray[np.float32]
 
@@ -14,11 +14,37 @@ _CELLS = 144
 # Images are near-duplicates when their squared distance is below this share of their class's usual.
 _NEAR = 0.01
 _TILE = 2**21
+_MOST_COUNTED, _ASKED_SHARE = 60_000, 1 / 30
 
 
 def hashes(images: Images) -> NDArray[np.uint64]:
     digests = b"".join(hashlib.sha256(image.tobytes()).digest()[:8] for image in images)
     return np.frombuffer(digests, "<u8")
+
+
+def without_duplicates(split: Split) -> Split:
+    """One image of each group of copies and near-duplicates. Classes are compared pair by pair."""
+    kept = []
+    for label in np.unique(split.labels):
+        members = np.flatnonzero(split.labels == label)
+        members = members[np.sort(np.unique(hashes(split.images[members]), return_index=True)[1])]
+        likeness = Likeness(split.images[members])
+        repeats = np.tril(likeness.near(likeness.thumbnails), -1).any(axis=1)
+        kept.append(members[~repeats])
+    rows = np.sort(np.concatenate(kept))
+    return Split(split.images[rows], split.labels[rows])
+
+
+def distinct_count(split: Split) -> float:
+    """About how many images there are, if near-duplicates count as one. At most 60,000."""
+    counted = np.random.default_rng(0).permutation(len(split))[:_MOST_COUNTED]
+    labels, total = split.labels[counted], 0.0
+    for label in np.unique(labels):
+        likeness = Likeness(split.images[counted[labels == label]])
+        size = len(likeness.thumbnails)
+        company = likeness.counts(likeness.thumbnails[: max(round(size * _ASKED_SHARE), 50)])
+        total += size * float(np.mean(1 / np.maximum(company, 1)))
+    return total
 
 
 class Likeness:
