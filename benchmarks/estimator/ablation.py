@@ -19,7 +19,7 @@ from nearfab.estimate.scaled import scaled_candidates
 
 def main() -> None:
     arguments = parser(__doc__).parse_args()
-    trials, chip = Trials(arguments), load_board(arguments.board).chip
+    trials, chip = Trials.of(arguments), load_board(arguments.board).chip
     data, budget = trials.dataset, budget_of(EstimateSettings(), chip)
     measured = estimate(data, chip).survey
     guessed = tuple(replace(level, mask=(3, 3), units=8) for level in measured.levels)

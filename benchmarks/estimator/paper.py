@@ -15,7 +15,7 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--recipe", help="fnn-mnist, fnn-cmu or fnn-coil")
     arguments = options.parse_args()
-    trials = Trials(arguments)
+    trials = Trials.of(arguments)
     started = time.process_time()
     recipe = estimate(trials.dataset, load_board(arguments.board).chip).recipe
     seconds = time.process_time() - started

@@ -57,7 +57,7 @@ def main() -> None:
     options = parser(__doc__)
     options.add_argument("--networks", type=int, default=16)
     arguments = options.parse_args()
-    trials, chip = Trials(arguments), load_board(arguments.board).chip
+    trials, chip = Trials.of(arguments), load_board(arguments.board).chip
     dataset = trials.dataset
     budget = budget_of(EstimateSettings(), chip)
     budget = replace(budget, frames_per_second=usual_rate(dataset.shape, chip))

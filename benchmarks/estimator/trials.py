@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -35,17 +36,26 @@ class Result:
     """Of CPU, for one training."""
 
 
+class Trial(NamedTuple):
+    accuracy: float
+    seconds: float
+    losses: list[float]
+    """On validation, and over the last epoch."""
+
+
 class Trials:
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self.dataset = load_dataset(arguments.dataset)
-        self._method, self._folder = Method(epochs=arguments.epochs), arguments.results
-        self._folder.mkdir(parents=True, exist_ok=True)
+    def __init__(self, dataset: str, method: Method, results: Path) -> None:
+        self.dataset, self._method, self._folder = load_dataset(dataset), method, results
+        results.mkdir(parents=True, exist_ok=True)
+
+    @classmethod
+    def of(cls, arguments: argparse.Namespace) -> Self:
+        return cls(arguments.dataset, Method(epochs=arguments.epochs), arguments.results)
 
     def run(self, name: str, recipe: Recipe, seeds: int = 1) -> Result:
-        """Trains the layers of `recipe` on the common schedule, and prints a line."""
-        runs = [self._once(Recipe(layers=recipe.layers), seed) for seed in range(seeds)]
+        """Prints a line."""
+        accuracies, seconds, _ = zip(*(self.once(recipe, s) for s in range(seeds)), strict=True)
         network = recipe.network(self.dataset.shape, len(self.dataset.classes))
-        accuracies, seconds = zip(*runs, strict=True)
         print(
             f"{name:12} {mean(accuracies):6.2f}% ({' '.join(f'{a:.2f}' for a in accuracies)})"
             f" {network.macs:11,} MACs {network.weight_count:7,} weights"
@@ -54,18 +64,18 @@ class Trials:
         )
         return Result(mean(accuracies), network.macs, mean(seconds))
 
-    def _once(self, recipe: Recipe, seed: int) -> tuple[float, float]:
-        what = [self.dataset.digest, describe(recipe), self._method.epochs, seed]
-        path = self._folder / f"{hashlib.sha256(json.dumps(what).encode()).hexdigest()[:16]}.json"
+    def once(self, recipe: Recipe, seed: int) -> Trial:
+        """Trains the layers of `recipe` on the common schedule."""
+        what = json.dumps([self.dataset.digest, describe(recipe), self._method.model_dump(), seed])
+        path = self._folder / f"{hashlib.sha256(what.encode()).hexdigest()[:16]}.json"
         if not path.exists():
             from nearfab.nn.predict import predictor
             from nearfab.nn.train import train
 
             started = time.process_time()
-            trained = train(recipe, self.dataset, self._method, seed)
-            seconds = time.process_time() - started
+            trained = train(Recipe(layers=recipe.layers), self.dataset, self._method, seed)
+            seconds, last = time.process_time() - started, trained.history[-1]
             (logits,) = predictor(trained.model)(self.dataset.test.images)
             accuracy = 100 * np.mean(logits.argmax(axis=1) == self.dataset.test.labels)
-            path.write_text(json.dumps([accuracy, seconds, what]))
-        accuracy, seconds, _ = json.loads(path.read_text())
-        return accuracy, seconds
+            path.write_text(json.dumps(Trial(accuracy, seconds, [last.validation_loss, last.loss])))
+        return Trial(*json.loads(path.read_text()))

@@ -13,8 +13,9 @@ from nearfab.core.plan import Plan, find_plan, sketch
 from nearfab.core.plan.family import FAMILIES
 from nearfab.core.recipe import Recipe
 from nearfab.core.settings.estimate import EstimateSettings
+from nearfab.estimate.capacity import pace
 from nearfab.estimate.rule import Array
-from nearfab.estimate.space import Space, pace
+from nearfab.estimate.space import Space
 
 _ACTIVATION_BITS = 6
 _STEP = 1.04

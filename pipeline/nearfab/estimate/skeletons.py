@@ -1,0 +1,102 @@
+"""Every layout of convs, pools and head that suits a survey, with the widths left open."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from statistics import fmean
+from typing import Literal
+
+from nearfab.core.network import Pair, Shape
+from nearfab.core.recipe import Conv, Pool
+from nearfab.estimate.labels import reduction
+from nearfab.estimate.survey import Survey, pool_size
+
+_MOST_HEAD_POSITIONS, _LONGEST_STRIDE = 16, 4
+
+Head = Literal["flat", "pooled", "global"]
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    steps: tuple[Conv | Pool, ...]
+    levels: tuple[int, ...]
+    """For each conv."""
+    positions: tuple[int, ...]
+    """Of each conv's output, and then of the classifier's input."""
+    head: Head
+    dropped: float
+    """The share of a side that the pools leave out, since they skip an odd row or column."""
+
+    @property
+    def convs(self) -> list[Conv]:
+        return [step for step in self.steps if isinstance(step, Conv)]
+
+
+def skeletons(shape: Shape, survey: Survey) -> Iterator[Skeleton]:
+    surveyed = len(survey.levels)
+    heads: tuple[Head, ...] = ("flat", "pooled", "global")
+    # Extra convs are cheapest on the smallest map that still has room for them.
+    order = [surveyed - 1, *reversed(range(1, surveyed - 1)), surveyed - 1, surveyed, 0]
+    for levels in range(max(surveyed - 1, 1), surveyed + 2):
+        extras = [level for level in order if level < levels]
+        for count, leading, trailing, head in itertools.product(
+            range(len(extras) + 1), range(4), range(3), heads
+        ):
+            convs = sorted([*range(levels), *extras[:count]])
+            padded = [leading <= at < len(convs) - trailing for at in range(len(convs))]
+            if skeleton := _lay_out(shape, survey, convs, padded, head):
+                yield skeleton
+
+
+def _lay_out(
+    shape: Shape, survey: Survey, levels: list[int], padded: list[bool], head: Head
+) -> Skeleton | None:
+    """None if the maps run out, or leave too many positions for the classifier."""
+    steps: list[Conv | Pool] = []
+    positions, size, dropped = [], shape[:2], 0.0
+
+    def add(step: Conv | Pool) -> None:
+        nonlocal size, dropped
+        window = step.window((*size, 1))
+        if isinstance(step, Pool):
+            dropped += fmean(side % by / side for side, by in zip(size, window.kernel, strict=True))
+        size = window.positions(*size)
+        steps.append(step)
+
+    # On a large image, the first conv strides over the blocks that the survey averaged.
+    stride = block = reduction(shape)
+    if max(block) > _LONGEST_STRIDE:
+        rows, columns = (1 << max(side.bit_length() - 2, 0) for side in block)
+        add(Pool(kind="average", size=(rows, columns)))
+        stride = block[0] // rows, block[1] // columns
+    for at, (level, same) in enumerate(zip(levels, padded, strict=True)):
+        if at and level > levels[at - 1]:
+            if max(size) < 6:
+                return None
+            add(Pool(size=pool_size(size)))
+        mask = survey.levels[min(level, len(survey.levels) - 1)].mask
+        add(_conv(mask, (1, 1) if at else stride, same, size))
+        positions.append(math.prod(size))
+    if head != "flat" and pool_size(size) == (1, 1):
+        return None
+    # With fewer convs, no unit sees enough of the image to make up for the lost positions.
+    if head == "global" and len(levels) < 3:
+        return None
+    if head == "pooled":
+        add(Pool(size=pool_size(size)))
+    elif head == "global":
+        # Only a power of two divides for free.
+        add(Pool(size="global", kind="average" if math.prod(size).bit_count() == 1 else "max"))
+    if math.prod(size) > _MOST_HEAD_POSITIONS:
+        return None
+    return Skeleton(tuple(steps), tuple(levels), (*positions, math.prod(size)), head, dropped)
+
+
+@cache
+def _conv(mask: Pair, stride: Pair, same: bool, size: Pair) -> Conv:
+    rows, columns = (min((mask[i] - 1) * stride[i] + 1, size[i]) for i in (0, 1))
+    # On the smallest maps, padding would be most of what a kernel sees.
+    padded = same and max(size) > 3
+    return Conv(kernel=(rows, columns), stride=stride, padding="same" if padded else "valid")
