@@ -3,8 +3,8 @@
 from amaranth.hdl import Cat, ClockSignal, Const, Instance, Module, Signal, Value, signed
 
 from nearfab.core.integer import Span
-from nearfab.core.plan.units import Multiply
-from nearfab.rtl.arithmetic import Term, register, resized
+from nearfab.core.plan.units import DSP_TRAVEL, Multiply
+from nearfab.rtl.arithmetic import Term, delay, register, resized
 from nearfab.rtl.flow import shape_of
 
 Operands = list[tuple[Value, Value]]
@@ -53,19 +53,20 @@ def _packed(m: Module, unit: Multiply, pairs: Operands) -> list[Term]:
     shifted = [weight.shift_left(at * gap) for at, (_, weight) in enumerate(pairs)]
     spans = (unit.conv.weight_span * (1 << at * gap) for at in range(len(pairs)))
     value, weights = pairs[0][0], _within(m, sum(shifted[1:], shifted[0]), sum(spans, Span(0, 0)))
-    products = Signal(signed(gap * len(pairs)), reset_less=True)
-    m.d.sync += products.eq(_operand(m, value) * _operand(m, weights))
-    terms = [Term(_within(m, products, unit.product), unit.product, _LATENCY)]
+    beside = Signal(signed(gap * len(pairs)), reset_less=True)
+    m.d.sync += beside.eq(_operand(m, value) * _operand(m, weights))
+    products, time = delay(m, beside, DSP_TRAVEL), _LATENCY + 2 * DSP_TRAVEL
+    terms = [Term(_within(m, products, unit.product), unit.product, time)]
     for at in range(gap, len(products), gap):
         # A negative product below has borrowed one from this one.
         repaid = products[at : at + gap].as_signed() + products[at - 1]
-        terms.append(Term(register(m, repaid, unit.product), unit.product, _LATENCY + 1))
+        terms.append(Term(register(m, repaid, unit.product), unit.product, time + 1))
     return terms
 
 
 def _operand(m: Module, value: Value) -> Signal:
     held = Signal(value.shape(), reset_less=True, attrs={DSP_OPERAND: 1})
-    m.d.sync += held.eq(value)
+    m.d.sync += held.eq(delay(m, value, DSP_TRAVEL))
     return held
 
 

@@ -18,6 +18,8 @@ from nearfab.core.network import Pair, Window
 from nearfab.core.plan.family import Family
 
 DSP_PORT_BITS = 18
+DSP_TRAVEL = 1
+"""Cycles each way to a wide DSP. With all of them in use, some lie across the chip."""
 
 
 def levels(terms: int) -> int:
@@ -323,7 +325,8 @@ class Multiply(Unit):
     @property
     def sum_latency(self) -> int:
         """An upper bound, from a word and its weights to the sum of their products."""
-        return 4 + levels(self.taps * (self.weight_bits // 2 + 2))
+        travel = 0 if self.family.split_dsp else 2 * DSP_TRAVEL
+        return 4 + travel + levels(self.taps * (self.weight_bits // 2 + 2))
 
     @property
     def latency(self) -> int:
