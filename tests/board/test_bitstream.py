@@ -164,6 +164,42 @@ def test_the_users_own_tool_wins(fake_program, monkeypatch, tmp_path):
         tools.ICEPACK.run(["x"], tmp_path)
 
 
-def test_a_tool_that_never_ends_is_stopped(tmp_path):
-    with pytest.raises(tools.ToolFailed, match="stopped after"):
-        tools.run_logged("sleep", ["sleep", "60"], tmp_path, "log", timeout=0.01)
+@pytest.fixture
+def route_with_own(fake_program, design_of, monkeypatch):
+    """The router offers `placers`. It succeeds with the heap placer, and else runs `script`."""
+
+    def route(placers, script):
+        fake_program(
+            "my-router",
+            f'''case "$*" in
+            --help) echo "available: {placers}";;
+            *"--placer heap"*) echo "{routed(41)}"; touch attempt.json;;
+            *) {script};;
+            esac''',
+        )
+        monkeypatch.setenv("NEXTPNR_ICE40", "my-router")
+        return routing.best_routing(design_of(PLAIN), family_of(ICEBREAKER), DeviceSettings(), 40)
+
+    return route
+
+
+def test_an_older_router_is_not_asked_for_the_static_placer(route_with_own):
+    best, notes = route_with_own("sa, heap; default: heap", "exit 1")
+    assert (best.seed, notes) == (1, [])
+
+
+def test_a_placement_that_never_settles_gives_way_to_the_other_placer(route_with_own):
+    endless = f'echo "{router_log()}"; yes "iter=1 steplen=2" | head -5000; exec sleep 600'
+    best, notes = route_with_own("sa, heap, static", endless)
+    assert best.seed == 2 and "does not settle" in notes[0]
+
+
+def test_a_design_that_overflows_is_stopped_at_once(route_with_own):
+    with pytest.raises(routing.Overflow, match="6,000 of 5,280"):
+        route_with_own("sa, heap, static", f'echo "{router_log(6000)}"; exec sleep 600')
+
+
+def test_routing_that_never_ends_is_stopped(route_with_own, monkeypatch):
+    monkeypatch.setattr(routing, "_LEAST_TIMEOUT", -10_000)
+    with pytest.raises(routing.Overflow, match="too crowded"):
+        route_with_own("sa, heap, static", f'echo "{router_log()}"; exec sleep 600')

@@ -2,9 +2,7 @@
 
 import logging
 import re
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,11 +17,13 @@ log = logging.getLogger(__name__)
 
 _MISWIRED = re.compile(r"\b(pins?|package|option|PLL|speed grade)\b", re.I)
 _CROWDED = re.compile(r"place|expand region|rout(e|ing)|stopped after", re.I)
-# The placer gives a cell (cells ** 2 / this) tries. With its default of 8, a chip that is too
+# The heap placer gives a cell (cells ** 2 / this) tries. With its default of 8, a chip that is too
 # crowded takes many minutes to fail. At 500, it gives up on designs that it could place.
 _PLACER_IMPATIENCE = 200
-# Lines of the log, each with the share of the work that has usually been done by then.
-_MILESTONES = {"Device utilisation": 0.05, "HeAP Placer Time": 0.4, "SA placement time": 0.75}
+# The static placer has no limit of its own, and never ends on a design that cannot fit.
+_USUAL_PLACER_STEPS, _MOST_PLACER_STEPS = 600, 4000
+_SPREADING_SHARE, _ROUTING_SHARE = 0.35, 0.45
+_LEAST_TIMEOUT = 900
 
 
 class Overflow(DoesNotFit):
@@ -55,9 +55,15 @@ class Routing:
 
 def nextpnr(family: OpenFamily, folder: Path, arguments: list[str], log_name: str) -> str:
     inputs = [*family.device_arguments(), *family.constraint_arguments(), "--json", NETLIST]
-    # On a congested design the router may never finish. This is many times what it should need.
-    timeout = 900 + 0.05 * family.board.chip.luts
-    return family.nextpnr.run([*inputs, *arguments], folder, log_name, timeout)
+    with progress.task("Placing and routing", 1) as advance:
+        return family.nextpnr.run([*inputs, *arguments], folder, log_name, _Watch(family, advance))
+
+
+def _placer(family: OpenFamily, folder: Path) -> str:
+    """The static placer fills a chip further, in less time, for a faster clock. It is recent."""
+    options = family.nextpnr.run(["--help"], folder, "options.log")
+    (folder / "options.log").unlink()
+    return "static" if re.search(r"available:[\w,\s]*static", options) else "heap"
 
 
 def best_routing(
@@ -70,17 +76,17 @@ def best_routing(
     aim = ["--freq", f"{design.planned.pll.mhz:.2f}", "--timing-allow-fail"]
     aim.append(f"--placer-heap-cell-placement-timeout={_PLACER_IMPATIENCE}")
     seeds = range(settings.router_seed, settings.router_seed + settings.router_tries)
+    placer = _placer(family, design.folder)
     for seed in seeds:
-        arguments = [*aim, "--seed", str(seed), *outputs]
-        log_name = f"route-{seed}.log"
+        arguments = [*aim, "--placer", placer, "--seed", str(seed), *outputs]
         try:
-            with _following(design.folder / log_name):
-                routing = Routing(seed, nextpnr(family, design.folder, arguments, log_name))
+            routing = Routing(seed, nextpnr(family, design.folder, arguments, f"route-{seed}.log"))
         except tools.ToolFailed as failure:
             # Another seed would take as long to time out.
             last = seed == seeds[-1] or "stopped after" in failure.complaint
             _check_worth_retrying(family, failure, last=last and best is None)
             notes.append(f"Seed {seed} did not route: {failure.complaint}")
+            placer = "heap"
         else:
             fmax = routing.fmax_mhz
             if best is None or fmax > best.fmax_mhz:
@@ -109,9 +115,14 @@ def _sites(output: str) -> dict[str, tuple[int, int]]:
     return {site: (int(used), int(available)) for site, used, available in rows}
 
 
+def _shortages(output: str) -> list[str]:
+    sites = _sites(output).items()
+    return [f"{used:,} of {have:,} {site}" for site, (used, have) in sites if used > have]
+
+
 def _check_worth_retrying(family: OpenFamily, failure: tools.ToolFailed, last: bool) -> None:
     board, sites = family.board, _sites(failure.output)
-    if over := [f"{n:,} of {have:,} {site}" for site, (n, have) in sites.items() if n > have]:
+    if over := _shortages(failure.output):
         message = f"The design needs {' and '.join(over)} on {board.name}."
         raise Overflow(message, resources(family, failure.output))
     if _MISWIRED.search(failure.complaint):
@@ -126,25 +137,29 @@ def _check_worth_retrying(family: OpenFamily, failure: tools.ToolFailed, last: b
         )
 
 
-@contextmanager
-def _following(log_file: Path) -> Iterator[None]:
-    """Shows progress from the log, while nextpnr writes it."""
-    finished = threading.Event()
+class _Watch:
+    """Shows a run's progress, and stops one that would never end."""
 
-    def follow(advance: progress.Advance) -> None:
-        done = 0.0
-        while not finished.wait(1):
-            text = log_file.read_text(errors="replace")
-            now = max((share for line, share in _MILESTONES.items() if line in text), default=0)
-            advance(now - done)
-            done = now
+    def __init__(self, family: OpenFamily, advance: progress.Advance) -> None:
+        self._advance, self._done, self._started = advance, 0.0, time.monotonic()
+        # On a congested design the router may never finish. This is many times what it should need.
+        self._timeout = _LEAST_TIMEOUT + 0.05 * family.board.chip.luts
 
-    log_file.write_text("")
-    with progress.task("Placing and routing", 1) as advance:
-        thread = threading.Thread(target=follow, args=(advance,))
-        thread.start()
-        try:
-            yield
-        finally:
-            finished.set()
-            thread.join()
+    def __call__(self, output: str) -> str:
+        steps = output.count(" steplen=")
+        done = max(self._done, _share_done(output, steps))
+        self._advance(done - self._done)
+        self._done = done
+        if _shortages(output) or steps > _MOST_PLACER_STEPS:
+            return "the placement does not settle"
+        if time.monotonic() - self._started > self._timeout:
+            return f"it was stopped after {self._timeout:.0f} s"
+        return ""
+
+
+def _share_done(output: str, placer_steps: int) -> float:
+    if arcs := re.findall(r"\| +(\d+)\| +[\d.]+ +[\d.]+\|", output):
+        return 1 - _ROUTING_SHARE * int(arcs[-1]) / max(*map(int, arcs), 1)
+    if "simulated annealing" in output:
+        return _SPREADING_SHARE
+    return _SPREADING_SHARE * min(placer_steps / _USUAL_PLACER_STEPS, 1)

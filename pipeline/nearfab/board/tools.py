@@ -8,7 +8,8 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,9 @@ from nearfab.core.errors import BadInput, NearfabError
 from nearfab.core.files import cache_folder
 
 log = logging.getLogger(__name__)
+
+Watch = Callable[[str], str]
+"""Reads a running tool's log, once a second. Returns a reason to stop the tool, or else ""."""
 
 
 class ToolFailed(NearfabError):
@@ -34,23 +38,27 @@ class ToolFailed(NearfabError):
 
 
 def run_logged(
-    name: str, command: Sequence[str], folder: Path, log_name: str, timeout: float | None = None
+    name: str, command: Sequence[str], folder: Path, log_name: str, watch: Watch | None = None
 ) -> str:
     """Runs a command in `folder`, and returns the output that it also leaves in a log there."""
     log_file = folder / log_name
+    reason = ""
     with log_file.open("wb") as output:
+        process = subprocess.Popen(
+            command, cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT
+        )
         try:
-            status = subprocess.call(
-                command,
-                cwd=folder,
-                timeout=timeout,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-            )
-        except subprocess.TimeoutExpired:
-            status = output.write(b"\nERROR: it was stopped after %.0f s\n" % (timeout or 0))
-    if status:
+            while process.returncode is None and not reason:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(1 if watch else None)
+                if watch and process.returncode is None:
+                    reason = watch(log_file.read_text(errors="replace"))
+        finally:
+            process.kill()
+            process.wait()
+        if reason:
+            output.write(f"\nERROR: {reason}\n".encode())
+    if reason or process.returncode:
         raise ToolFailed(name, log_file)
     return log_file.read_text(errors="replace")
 
@@ -78,13 +86,13 @@ class Tool:
         arguments: Sequence[str],
         folder: Path,
         log_name: str | None = None,
-        timeout: float | None = None,
+        watch: Watch | None = None,
     ) -> str:
         """Paths must be relative to `folder`: YoWASP hides the system's temporary folder."""
         if not self._own():
             self._prepare()
         command = [*self._command(), *arguments]
-        return run_logged(self.name, command, folder, log_name or f"{self.name}.log", timeout)
+        return run_logged(self.name, command, folder, log_name or f"{self.name}.log", watch)
 
     def version(self) -> str:
         """Changes whenever the tool does. It never runs the tool, so it is instant."""

@@ -34,7 +34,7 @@ FAMILIES: dict[FamilyName, Family] = {
         lut_ram=False,
         deepest_logic_rom=128,
         rom_latency=1,
-        logic_share=0.85,
+        logic_share=0.9,
     ),
     "ecp5": Family(),
     "gowin": Family(logic_share=0.6),
