@@ -8,6 +8,7 @@ from nearfab.core.dataset import Dataset, Split
 from nearfab.core.errors import BadInput, DoesNotFit
 from nearfab.core.settings.estimate import EstimateSettings
 from nearfab.estimate import estimate
+from nearfab.estimate.capacity import Designs
 from nearfab.estimate.labels import draw
 from nearfab.estimate.space import design_space
 from nearfab.estimate.survey import survey
@@ -145,3 +146,20 @@ def test_the_sample_of_a_huge_dataset_is_small():
     sample = draw(huge, np.random.default_rng(0))
     assert sample.images.shape == (2000, 42, 42, 1)
     assert sample.images[0, :3, 5, 0].tolist() == [1, 4, 7]
+
+
+def test_a_pool_that_skips_an_edge_costs_capacity(easy):
+    space = design_space((14, 14, 1), 3, easy.survey)
+    dropped = {}
+    for skeleton in space.skeletons:
+        if skeleton.levels == (0, 1) and skeleton.head == "pooled":
+            dropped[tuple(conv.padding for conv in skeleton.convs)] = skeleton.dropped
+    # The pools meet sides of 12 and 4, and then of 14 and 7.
+    assert dropped["valid", "valid"] == 0
+    assert dropped["same", "same"] == pytest.approx(1 / 7)
+    whole, widths = next(s for s in space.skeletons if s.levels == (0, 1)), np.array([[8, 16]])
+    rated = (
+        Designs(replace(whole, dropped=share), widths, (14, 14, 1), 3, easy.survey).capacity()
+        for share in (0, 1 / 7)
+    )
+    assert next(rated) > next(rated)
