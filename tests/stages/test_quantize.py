@@ -10,6 +10,7 @@ from nearfab.core.onnx import read_onnx, write_onnx
 from nearfab.core.recipe import Conv, Dense, Pool, Recipe
 from nearfab.nn.quantize import sensitivity
 from nearfab.nn.quantize.channels import with_layers
+from nearfab.nn.quantize.compress import Compression
 from nearfab.stages.quantize import OUTPUT, STAGE
 from tests.nn.quantize.floats import classifier
 from tests.synthetic import make_dataset
@@ -153,3 +154,20 @@ def test_a_recipe_that_cannot_reach_a_goal_is_refused_before_training(job_for, t
 
 def test_a_board_for_hls_only_needs_no_plan(job_for):
     assert "luts" not in finish(job_for(board="zcu104"))["conv1"]
+
+
+def test_a_rate_that_the_real_weights_miss_is_searched_for_again(job_for, monkeypatch):
+    judged, honest = [], Compression._judged
+
+    def slow_at_first(self, *arguments, **keywords):
+        attempt = honest(self, *arguments, **keywords)
+        judged.append(attempt)
+        if len(judged) == 1:
+            self.attempts[-1] = attempt = replace(attempt, cost=replace(attempt.cost, plan=None))
+        return attempt
+
+    monkeypatch.setattr(Compression, "_judged", slow_at_first)
+    job = job_for(QUICK | {"max_loss": 0.05}, firmware={"frames_per_second": 1000})
+    finish(job)
+    assert judged[1].cost.rate > judged[0].cost.rate
+    assert not job.detail["attempts"][0]["kept"]

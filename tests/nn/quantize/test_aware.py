@@ -37,6 +37,13 @@ def test_training_beats_rounding_and_keeps_the_widths(study):
     assert [step.weight_span.signed_bits for step in steps] == [2, 2, 2]
 
 
+def test_training_starts_from_the_rounded_weights(study, monkeypatch):
+    monkeypatch.setattr(aware, "_LEARNING_RATE", 0.0)
+    start = quantize(study.network, dict.fromkeys(tensors(study.network), 3), study.images)
+    for before, after in zip(start.network.convs, aware.train(start, study, 2).convs, strict=True):
+        np.testing.assert_array_equal(after.weights, before.weights)
+
+
 def test_pruned_weights_recover_and_stay_zero_through_training(study):
     pruned = aware.prune(study.network, {"conv2": 0.8}, study, 300)
     gone = pruned.convs[1].weights == 0

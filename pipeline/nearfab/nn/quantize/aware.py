@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,12 @@ from nearfab.core.network import Format, Network
 from nearfab.core.progress import task
 from nearfab.nn.quantize import mirror
 from nearfab.nn.quantize.channels import with_layers
-from nearfab.nn.quantize.posttraining import Quantized, with_exact_bias, with_half_step
+from nearfab.nn.quantize.posttraining import Quantized, with_exact_bias
 from nearfab.nn.quantize.rounding import Reals
 from nearfab.nn.quantize.study import Study
 
-_LEARNING_RATE = 0.025
+_LEARNING_RATE, _SMALL_NETWORK = 0.025, 20_000
+"""The noise of a step grows with the number of weights, so past this many the rate falls."""
 _SOFTENING = 2.5
 """Softer targets also teach what the frozen model thinks of the wrong classes."""
 _FREEZING = 0.9
@@ -54,7 +54,10 @@ def prune(network: Network, sparsity: dict[str, float], study: Study, steps: int
 
 
 def train(start: Quantized, study: Study, steps: int) -> Network:
-    """Quantization-aware training. Formats and scales stay, and the float weights adapt to them."""
+    """Quantization-aware training. Formats and scales stay, and the weights adapt to them.
+
+    They start from their rounded values: a large network cannot make up the whole rounding again.
+    """
     maps = reference.maps(start.network, study.images[:_TYPICAL_IMAGES])
     random = np.random.default_rng(study.seed)
     layers, freezers = {}, {}
@@ -62,8 +65,7 @@ def train(start: Quantized, study: Study, steps: int) -> Network:
         name, step = conv.name, start.steps[conv.name]
         # A power of two, so that scaling by it is exact.
         size = 2.0 ** round(math.log2(max(_rms(original.weights / step), 1)))
-        unrounded = with_half_step(replace(conv, weights=original.weights, bias=original.bias))
-        layers[name] = mirror.Convolution(unrounded, size * step, maps[conv.inputs[0]])
+        layers[name] = mirror.Convolution(conv, size * step, maps[conv.inputs[0]], original)
         turns = random.random(conv.weights.shape, np.float32)
         freezers[name] = _Freezer(layers[name].kernel, size, start.formats[name], turns)
     wrappers = {name: mirror.quantized(layers[name], freezers[name]) for name in layers}
@@ -128,7 +130,8 @@ def _distil(
     title: str, model: tf_keras.Model, study: Study, steps: int, freezers: list[_Freezer]
 ) -> None:
     teacher = mirror.build(study.network, _float_layers(study.network, study))
-    schedule = tf_keras.optimizers.schedules.CosineDecay(_LEARNING_RATE, steps)
+    rate = _LEARNING_RATE * min(math.sqrt(_SMALL_NETWORK / study.network.weight_count), 1)
+    schedule = tf_keras.optimizers.schedules.CosineDecay(rate, steps)
     optimizer = tf_keras.optimizers.legacy.Adam(schedule, beta_2=0.99)
     variables, sharpness = model.trainable_weights, 1 / (study.temperature * _SOFTENING)
 

@@ -24,11 +24,16 @@ class Convolution(tf_keras.layers.Layer, tfmot.sparsity.keras.PrunableLayer):
     the bias, which follows the kernel so that a weight's move does not shift the mean total.
     """
 
-    def __init__(self, conv: Conv, unit: Reals | float, inputs: Maps) -> None:
-        """The kernel counts in multiples of `unit`. `inputs` is a typical batch."""
+    def __init__(
+        self, conv: Conv, unit: Reals | float, inputs: Maps, unrounded: Conv | None = None
+    ) -> None:
+        """The kernel counts in multiples of `unit`. `inputs` is a typical batch.
+
+        Zero weights stay zero, unless they are not zero in `unrounded`.
+        """
         super().__init__()
         self.conv, self.unit = conv, np.float32(unit)
-        self.mask = (conv.weights != 0).astype(np.float32)
+        self.mask = ((unrounded or conv).weights != 0).astype(np.float32)
         patches = calibration.patches(conv, inputs)
         centre = patches.mean(axis=1).T.repeat(conv.units // conv.groups, axis=1)
         self.centre = centre.reshape(conv.weights.shape)

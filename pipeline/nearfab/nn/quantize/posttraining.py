@@ -77,13 +77,13 @@ def quantize(network: Network, widths: Widths, images: Images, narrow: bool = Fa
         if bits is not None:
             result = replace(result, output=calibration.fit_format(values, bits, signed)[0])
         if isinstance(result, Conv):
-            result = with_exact_bias(with_half_step(result), scales[layer.name], grids[0])
+            result = with_exact_bias(_with_half_step(result), scales[layer.name], grids[0])
         seen[layer.name] = calibration.apply(result, seen)
         done = replace(done, layers=(*done.layers, result))
     return Quantized(done, network, scales, formats)
 
 
-def with_half_step(conv: Conv) -> Conv:
+def _with_half_step(conv: Conv) -> Conv:
     """Hardware floors. Half a step more in the bias makes that round to nearest."""
     half = 2.0 ** (conv.output.exponent - 1) if conv.output else 0.0
     return replace(conv, bias=conv.bias + half)
