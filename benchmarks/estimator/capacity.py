@@ -1,6 +1,6 @@
 """Fits the worth of each trait in `nearfab.estimate.capacity` to networks drawn from its space.
 
-    python -m benchmarks.estimator.capacity DATASET... [--networks 60] [--epochs 3]
+    python -m benchmarks.estimator.capacity DATASET... [--networks 36]
 
 The target is the logarithm of the loss, on validation and in the last epoch of training. Each
 dataset has its own offset and slope, and errors leave one network out.
@@ -14,6 +14,7 @@ from scipy.optimize import least_squares
 
 from benchmarks.estimator.trials import Trials
 from nearfab.core.settings.train import Method
+from nearfab.data import load_dataset
 from nearfab.estimate.capacity import FITTED, Designs
 from nearfab.estimate.labels import draw
 from nearfab.estimate.rule import Array
@@ -21,6 +22,7 @@ from nearfab.estimate.space import design_space
 from nearfab.estimate.survey import survey
 
 _MACS, _WEIGHTS = (120_000, 2_200_000), (2_500, 50_000)
+_IMAGES_SEEN = 140_000
 
 
 def observe(trials: Trials, count: int) -> Array:
@@ -63,15 +65,14 @@ def fit(tables: list[Array], noise: Array) -> tuple[Array, Array, Array]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("datasets", nargs="+")
-    parser.add_argument("--networks", type=int, default=60)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--networks", type=int, default=36)
     parser.add_argument("--results", type=Path, default=Path("build/benchmarks/estimator"))
     arguments = parser.parse_args()
-    method = Method(epochs=arguments.epochs, batch_size=128)
-    tables = [
-        observe(Trials(dataset, method, arguments.results), arguments.networks)
-        for dataset in arguments.datasets
-    ]
+    tables = []
+    for dataset in arguments.datasets:
+        epochs = max(round(_IMAGES_SEEN / len(load_dataset(dataset).train)), 1)
+        trials = Trials(dataset, Method(epochs=epochs), arguments.results)
+        tables.append(observe(trials, arguments.networks))
     *_, bare = fit([table[:, :2] for table in tables], np.ones(len(tables)))
     worths, spreads, errors = fit(tables, fit(tables, bare)[2])
     for (name, used), worth, spread in zip(FITTED.items(), worths, spreads, strict=True):
