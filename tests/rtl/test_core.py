@@ -82,6 +82,15 @@ def test_every_weight_times_every_value(tmp_path, family, dsps, bits, signed, pe
     )
 
 
+@pytest.mark.parametrize(("inputs", "lanes", "depth"), [(120, 3, 0), (75, 1, 1024), (100, 2, 512)])
+def test_weights_in_banks_of_block_ram_come_in_order(tmp_path, inputs, lanes, depth):
+    weights = np.random.default_rng(0).integers(-31, 32, (1, inputs, 1, 30))
+    network = Network((1, inputs, 1), (conv(weights),), PIXELS)
+    plan = lay_out(network, chip(), {"conv": Folding(lanes=lanes)})
+    assert plan.engines[0].multiplies[0].bank_depth == depth
+    check(plan, tmp_path)
+
+
 @pytest.mark.parametrize("rounding", ["floor", "even"])
 def test_a_mean_of_six_rounds_exactly_at_every_sum(tmp_path, rounding):
     output = Format(8, signed=True, exponent=0, rounding=rounding)

@@ -9,7 +9,7 @@ from nearfab.rtl import products
 from nearfab.rtl.arithmetic import add_up, aligned, delay, delay_valid, register
 from nearfab.rtl.counting import Loop
 from nearfab.rtl.flow import Piece, lanes_of, shape_of
-from nearfab.rtl.stores import table
+from nearfab.rtl.stores import banked_table, table
 
 
 class Multiplier(Piece[Multiply]):
@@ -17,15 +17,14 @@ class Multiplier(Piece[Multiply]):
         m = Module()
         unit = self.unit
         weights = self._weights()
-        wait = 1 if unit.unrolled else unit.family.rom_latency
+        wait = 1 if unit.unrolled else unit.rom_latency
         values = self._values(delay(m, self.i.data, wait))
         if unit.unrolled:
             terms = products.by_constants(m, unit, values, weights[0, 0])
             shortfall = np.zeros_like(unit.conv.bias)
         else:
-            rows = weights.reshape(-1, unit.multipliers)
-            row = table(m, unit.weight_store, rows, unit.weight_bits, self.i.valid)
-            terms = products.by_table(m, unit, values, delay(m, row, wait - 1))
+            row = self._row(m, weights.reshape(-1, unit.multipliers))
+            terms = products.by_table(m, unit, values, row)
             missing = products.shortfall(unit, weights).sum(axis=(1, 2))
             shortfall = missing.ravel()[: unit.conv.layer.units]
 
@@ -47,6 +46,14 @@ class Multiplier(Piece[Multiply]):
         by_step = split.transpose(0, 2, 4, 3, 1, 5).reshape(unit.steps, unit.taps, units)
         padded = np.pad(by_step, ((0, 0), (0, 0), (0, unit.folds * unit.outputs - units)))
         return padded.reshape(unit.steps, unit.taps, unit.folds, -1).transpose(2, 0, 1, 3)
+
+    def _row(self, m: Module, rows: Integers) -> Value:
+        """The weights for each word, `rom_latency` cycles after it."""
+        unit = self.unit
+        contents = unit.weight_store, rows, unit.weight_bits, self.i.valid
+        if unit.bank_depth:
+            return banked_table(m, *contents, unit.bank_depth)
+        return delay(m, table(m, *contents), unit.rom_latency - 1)
 
     def _values(self, word: Value) -> list[list[Value]]:
         """By group and tap, in the order of `_weights`."""

@@ -1,20 +1,39 @@
 """Memories, built the way that the plan chose for them."""
 
 import numpy as np
-from amaranth.hdl import Const, Module, Signal, Value
+from amaranth.hdl import Array, Const, Module, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.memory import Memory, ReadPort
 from amaranth.lib.wiring import In, Out
 
 from nearfab.core.integer import Integers
 from nearfab.core.plan.family import Family
-from nearfab.core.plan.units import Queue, Store
+from nearfab.core.plan.units import Queue, Store, levels
+from nearfab.rtl.arithmetic import delay, register
 from nearfab.rtl.counting import Loop
 from nearfab.rtl.flow import flow
 
 
 def table(m: Module, store: Store, rows: Integers, bits: int, advance: Value) -> Value:
     """A cycle after each `advance`, the next of `rows`: values of `bits` bits, side by side."""
+    return _rom(m, store, rows, bits, Loop(m, len(rows), advance).count)
+
+
+def banked_table(
+    m: Module, store: Store, rows: Integers, bits: int, advance: Value, depth: int
+) -> Value:
+    """The same after three cycles, from banks of `depth` rows.
+
+    Left to synthesis, the choice of bank would share a cycle with the block RAM's slow output.
+    """
+    banks = np.resize(rows, (-(-len(rows) // depth), depth, rows.shape[1]))
+    count, low = Loop(m, len(rows), advance).count, levels(depth)
+    words = register(m, _rom(m, store, np.concatenate(banks, axis=1), bits, count[:low]))
+    choices = Array(words.word_select(bank, store.width) for bank in range(len(banks)))
+    return register(m, choices[delay(m, count[low:], 2)].as_value())
+
+
+def _rom(m: Module, store: Store, rows: Integers, bits: int, address: Value) -> Value:
     digits = (rows[..., None] >> np.arange(bits) & 1).astype(np.uint8).reshape(len(rows), -1)
     words = [int.from_bytes(row, "little") for row in np.packbits(digits, 1, bitorder="little")]
     if len(words) == 1:
@@ -24,7 +43,7 @@ def table(m: Module, store: Store, rows: Integers, bits: int, advance: Value) ->
         rom := Memory(shape=digits.shape[1], depth=len(words), init=words, attrs=style)
     )
     port = rom.read_port()
-    m.d.comb += port.addr.eq(Loop(m, len(words), advance).count)
+    m.d.comb += port.addr.eq(address)
     return port.data
 
 

@@ -13,7 +13,6 @@ from functools import cache
 import numpy as np
 
 from nearfab.core.integer import IntegerConv, signed_digits
-from nearfab.core.network import Pair
 from nearfab.core.plan.family import Family
 from nearfab.core.plan.units import (
     Buffer,
@@ -58,7 +57,7 @@ class Logic:
 
 
 def brams(store: Store, family: Family) -> int:
-    return _tiling(store.width, store.depth, store.writable, family.bram_shapes)[0]
+    return family.tiling(store.width, store.depth, store.writable).blocks
 
 
 def store_luts(store: Store, family: Family, block: bool) -> float:
@@ -70,7 +69,7 @@ def store_luts(store: Store, family: Family, block: bool) -> float:
             return math.inf if block else Logic(registers=width * depth).luts(family)
         pointers = _counter(depth) + Logic(registers=width + levels(depth))
     if block:
-        _, banks = _tiling(width, depth, store.writable, family.bram_shapes)
+        banks = family.tiling(width, depth, store.writable).banks
         return (pointers + Logic(_select(banks) * width)).luts(family)
     if not store.writable:
         return _logic_rom(width, depth, family)
@@ -94,18 +93,6 @@ def dsp_saving(unit: Multiply) -> float:
     if not (dsps := unit.most_dsps):
         return 0
     return (_products(unit, 0).luts(unit.family) - _products(unit, dsps).luts(unit.family)) / dsps
-
-
-@cache
-def _tiling(bits: int, words: int, writable: bool, shapes: tuple[Pair, ...]) -> Pair:
-    """The fewest block RAMs for a store, and the banks to choose between."""
-    tilings = []
-    for width, depth in shapes:
-        banks = -(-words // depth)
-        # With no write enables to keep apart, a table's banks share blocks side by side.
-        across = banks * -(-bits // width)
-        tilings.append((across if writable else -(-bits * banks // width), banks))
-    return min(tilings)
 
 
 def _select(choices: float) -> float:
@@ -195,7 +182,7 @@ def _multiply(unit: Multiply) -> Logic:
     conv = unit.conv
     sums, totals = conv.sums.signed_bits, conv.tail.total.bits
     products = _constant_products(unit) if unit.unrolled else _products(unit, unit.dsps)
-    inputs = Logic(registers=unit.takes.bits * unit.family.rom_latency + 2 * unit.sum_latency)
+    inputs = Logic(registers=unit.takes.bits * unit.rom_latency + 2 * unit.sum_latency)
     counters = _counter(unit.steps) + _counter(unit.weight_store.depth)
     counters += _counter(unit.bias_store.depth) * 2
     accumulate = _adder(sums) * (unit.steps > 1)

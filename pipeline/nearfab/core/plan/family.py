@@ -1,10 +1,20 @@
 """What differs between FPGA families."""
 
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 from nearfab.core.chip import FamilyName
 
 _SHAPES_18_KBIT = ((36, 512), (18, 1024), (9, 2048), (4, 4096), (2, 8192), (1, 16384))
+
+
+class Tiling(NamedTuple):
+    """How a store lies in block RAMs. A multiplexer chooses between its banks."""
+
+    blocks: int
+    banks: int
+    bank_depth: int
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,21 @@ class Family:
     """A slow block RAM output needs a register of its own before any logic."""
     logic_share: float = 0.5
     """Fuller than this, routing takes much longer and gives a slower clock."""
+
+    def tiling(self, width: int, depth: int, writable: bool) -> Tiling:
+        """The one with the fewest blocks."""
+        return _tiling(width, depth, writable, self.bram_shapes)
+
+
+@cache
+def _tiling(bits: int, words: int, writable: bool, shapes: tuple[tuple[int, int], ...]) -> Tiling:
+    tilings = []
+    for width, depth in shapes:
+        banks = -(-words // depth)
+        # With no write enables to keep apart, a table's banks share blocks side by side.
+        blocks = banks * -(-bits // width) if writable else -(-bits * banks // width)
+        tilings.append(Tiling(blocks, banks, depth))
+    return min(tilings)
 
 
 FAMILIES: dict[FamilyName, Family] = {

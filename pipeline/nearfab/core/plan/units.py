@@ -328,9 +328,20 @@ class Multiply(Unit):
         travel = 0 if self.family.split_dsp else 2 * DSP_TRAVEL
         return 4 + travel + levels(self.taps * (self.weight_bits // 2 + 2))
 
+    @cached_property
+    def bank_depth(self) -> int:
+        """Where a slow block RAM holds the weights in banks, choosing one takes a cycle. Else 0."""
+        store = self.weight_store
+        tiling = self.family.tiling(store.width, store.depth, writable=False)
+        return tiling.bank_depth if tiling.banks > 1 and self.family.rom_latency > 1 else 0
+
+    @property
+    def rom_latency(self) -> int:
+        return self.family.rom_latency + bool(self.bank_depth)
+
     @property
     def latency(self) -> int:
-        return self.family.rom_latency + self.sum_latency + self.outputs // self.lanes + 3
+        return self.rom_latency + self.sum_latency + self.outputs // self.lanes + 3
 
     @property
     def cycles(self) -> int:
