@@ -70,7 +70,8 @@ def test_the_floor_is_nearest_neighbour_accuracy(easy):
 )
 def test_a_budget_is_kept_and_filled(setting, limit, share):
     shares = [share(candidate) for candidate in run(HARD, **{setting: limit}).candidates]
-    assert 0.7 < shares[0] <= max(shares) <= 1
+    # Designs of like capacity can differ widely in rate, since foldings move in jumps.
+    assert (0.5 if setting == "frames_per_second" else 0.7) < shares[0] <= max(shares) <= 1
 
 
 @pytest.mark.parametrize(

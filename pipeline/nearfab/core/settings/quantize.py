@@ -25,7 +25,7 @@ class LayerSettings(Section):
 class QuantizeSettings(LayerSettings):
     layers: dict[str, LayerSettings] = Field(default_factory=dict)
     """The four settings above for single layers, by name: `quantize.layers.conv1.weight_bits`."""
-    max_loss: float = Field(0.2, ge=0, le=100)
+    max_loss: float = Field(0.15, ge=0, le=100)
     """Points of validation accuracy that may be lost against the frozen model."""
     min_accuracy: float | None = Field(None, ge=0, le=1)
     """A goal: the share of validation images that the integer model must get right."""
