@@ -7,6 +7,7 @@ from nearfab.board.bitstream import build_bitstream, count_resources
 from nearfab.board.connect import open_device
 from nearfab.board.design import write_design
 from nearfab.board.families import family_of
+from nearfab.board.families.base import Resources
 from nearfab.board.families.ice40 import Ice40
 from nearfab.board.simulation import baud_step_of
 from nearfab.core.board import load_board
@@ -111,7 +112,7 @@ CROWDED = router_log(ending="ERROR: Unable to find legal placement for all cells
 def route(design_of, tmp_path, monkeypatch):
     """Routes with a router that prints the given logs in turn. Returns the kept one's number."""
 
-    def with_logs(*logs):
+    def with_logs(*logs, asked=True):
         def nextpnr(family, folder, arguments, log_name):
             seed = int(arguments[arguments.index("--seed") + 1])
             (folder / log_name).write_text(logs[seed - 1])
@@ -122,7 +123,7 @@ def route(design_of, tmp_path, monkeypatch):
 
         monkeypatch.setattr(routing, "nextpnr", nextpnr)
         design = design_of(PLAIN)
-        best, notes = routing.best_routing(design, family_of(ICEBREAKER), DeviceSettings(), 40)
+        best, notes = routing.best_routing(design, design.family, DeviceSettings(), 40, asked)
         assert (design.folder / "routed.json").read_text() == str(best.seed)
         return best.seed, notes
 
@@ -137,6 +138,14 @@ def test_poor_seeds_are_retried_and_the_best_is_kept(route):
     seed, notes = route(routed(30), routed(35), CROWDED)
     assert (seed, notes[-1]) == (2, "Kept seed 2, at 35.0 MHz.")
     assert route(routed(60, "Warning: Hold/min time violation"), routed(45))[0] == 2
+
+
+def test_only_a_large_design_with_no_goal_settles_for_a_slower_clock(route, monkeypatch):
+    monkeypatch.setattr(routing, "resources", lambda family, log: Resources(4000, 0, 0))
+    logs = routed(35), routed(41)
+    assert route(*logs, asked=False)[0] == 2
+    monkeypatch.setattr(routing, "_LARGE_LUTS", 3000)
+    assert (route(*logs, asked=False)[0], route(*logs)[0]) == (1, 2)
 
 
 def test_a_design_that_overflows_or_never_routes_does_not_fit(route):

@@ -14,9 +14,6 @@ from nearfab.core.board import Board
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.settings.device import DeviceSettings
 
-# Another seed costs as much as the first, and is worth it only after a poor result.
-_POOR_CLOCK = 0.8
-
 
 def build_bitstream(
     rtl: Path,
@@ -39,12 +36,12 @@ def build_bitstream(
         return vendor.build_with_vivado(design)
 
     synthesise(family, folder)
-    goal_mhz = goal_mhz or _POOR_CLOCK * design.planned.pll.mhz
-    goal = next((t for t in design.timings if t.pll.mhz >= goal_mhz), design.timings[-1])
+    least = goal_mhz or design.planned.pll.mhz
+    goal = next((t for t in design.timings if t.pll.mhz >= least), design.timings[-1])
     # The router uses one processor core, so this check costs no time on another.
     with ThreadPoolExecutor(1) as beside:
         check = beside.submit(gate_level.check_netlist, folder, board, rtl / VECTORS)
-        best, notes = routing.best_routing(design, family, settings, goal.pll.mhz)
+        best, notes = routing.best_routing(design, family, settings, goal.pll.mhz, bool(goal_mhz))
         check.result()
     timing = clocking.fastest(design.timings, best.fmax_mhz)
     if timing is None:

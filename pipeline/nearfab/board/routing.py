@@ -24,6 +24,8 @@ _PLACER_IMPATIENCE = 200
 _USUAL_PLACER_STEPS, _MOST_PLACER_STEPS = 600, 4000
 _SPREADING_SHARE, _ROUTING_SHARE = 0.35, 0.45
 _LEAST_TIMEOUT = 900
+# Seeds differ by a fifth in their clock. On a large design, only a poor one is worth another try.
+_LARGE_LUTS, _POOR_CLOCK = 25_000, 0.8
 
 
 class Overflow(DoesNotFit):
@@ -67,9 +69,16 @@ def _placer(family: OpenFamily, folder: Path) -> str:
 
 
 def best_routing(
-    design: Design, family: OpenFamily, settings: DeviceSettings, goal_mhz: float
+    design: Design,
+    family: OpenFamily,
+    settings: DeviceSettings,
+    goal_mhz: float,
+    asked: bool = True,
 ) -> tuple[Routing, list[str]]:
-    """Tries seeds until one reaches the goal. Leaves the best in routed.*, and says what it did."""
+    """Tries seeds until one reaches the goal. Leaves the best in routed.*, and says what it did.
+
+    `asked`: the user needs this clock, so even a large design does not settle for less.
+    """
     best, notes = None, []
     suffixes = {"--write": ".json", **family.further_outputs}
     outputs = [f"{option}=attempt{suffix}" for option, suffix in suffixes.items()]
@@ -93,7 +102,8 @@ def best_routing(
                 best = routing
                 for attempt in design.folder.glob("attempt.*"):
                     attempt.replace(attempt.with_stem("routed"))
-            if fmax >= goal_mhz:
+            settles = not asked and resources(family, routing.log).luts > _LARGE_LUTS
+            if fmax >= goal_mhz * (_POOR_CLOCK if settles else 1):
                 break
             result = f"reached {fmax:.1f} MHz" if fmax else "broke hold time"
             notes.append(f"Seed {seed} {result}; the aim is {goal_mhz:.1f} MHz.")
