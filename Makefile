@@ -19,7 +19,7 @@ MAKEOVERRIDES :=
 .NOTPARALLEL:
 
 help:
-	@echo 'make run     the whole road; or one stage: $(filter-out run,$(STAGES))'
+	@echo 'make run     the whole pipeline; or one stage: $(filter-out run,$(STAGES))'
 	@echo '             with DATA=PATH MODEL=NAME BOARD=NAME OUT=DIR PORT=PORT ARGS="--seed 1"'
 	@echo 'make flash report test lint bench docs lock'
 

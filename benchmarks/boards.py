@@ -8,11 +8,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.device import cpu_seconds
-from nearfab.board.bitstream import build_bitstream
-from nearfab.board.connect import open_device
 from nearfab.core.board import board_names, load_board
+from nearfab.shell.bitstream import build_bitstream
+from nearfab.sim.connect import open_device
 from nearfab.stages.gates import mismatches
-from tests.board import cores
+from tests.hardware import cores
 
 
 def main() -> None:

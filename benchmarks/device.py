@@ -13,23 +13,22 @@ from pathlib import Path
 
 import numpy as np
 
-from nearfab.board import tools
-from nearfab.board.connect import open_device
+from nearfab.accelerator.planner import find_plan
 from nearfab.board.driver import transit_seconds
-from nearfab.board.simulation import SimulatedBoard
 from nearfab.core import reference
 from nearfab.core.board import Board, load_board
 from nearfab.core.dataset import Images
 from nearfab.core.network import Network
 from nearfab.core.onnx import read_onnx
-from nearfab.core.plan import find_plan
 from nearfab.core.settings.firmware import FirmwareSettings
-from nearfab.rtl.export import write_core
-from nearfab.stages import finished
-from nearfab.stages.folder import DATASET
+from nearfab.runner import artifacts
+from nearfab.runner.folder import DATASET
+from nearfab.sim.board import SimulatedBoard
+from nearfab.sim.connect import open_device
 from nearfab.stages.gates import mismatches
-from tests.board.cores import flip_weight_bit
-from tests.board.faults import run_faults
+from nearfab.toolchain import tools
+from tests.hardware.cores import flip_weight_bit
+from tests.hardware.faults import run_faults
 
 _IMAGES = 100
 _FAULT_TIMEOUT = 0.004
@@ -66,7 +65,7 @@ def faults(folder: Path, network: Network, images: Images, count: int) -> None:
 
 def on_xilinx(network: Network, scratch: Path) -> None:
     plan = find_plan(network, load_board("arty-a7-35t").chip, FirmwareSettings(max_multipliers=32))
-    write_core(plan, scratch)
+    plan.write(scratch)
     script = ["read_verilog core.v", "synth_xilinx -flatten -top nearfab_core -run :map_ffram"]
     log = tools.yosys([*script, "stat"], scratch)
     cells = {cell: int(n) for n, cell in re.findall(r"^ +(\d+) +(DSP48\w+|RAMB\w+)$", log, re.M)}
@@ -84,7 +83,7 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("--faults", type=int, default=1000)
     arguments = parser.parse_args()
-    folder, board = finished.bitstream(arguments.run)
+    folder, board = artifacts.bitstream(arguments.run)
     images = np.load(arguments.run / DATASET / "test_images.npy")
     images = np.random.default_rng(0).permutation(images)[:_IMAGES]
     network = read_onnx(arguments.run / "quantized.onnx", images.shape[1:])

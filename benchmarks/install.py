@@ -1,4 +1,4 @@
-"""Installs nearfab as users do, each way in a clean environment, and runs the whole road there.
+"""Installs nearfab as users do, each way in a clean environment, and runs the whole pipeline there.
 
 python -m benchmarks.install --wheel python3.11 --git python3.12
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from nearfab.stages.folder import DATASET
+from nearfab.runner.folder import DATASET
 
 _LEARNING_AND_ROUTING = ("estimate", "train", "quantize", "bitstream")
 _REPEATS = 5

@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.synthetic import make_dataset
 
+pytest_plugins = ["tests.hardware.fixtures"]
+
 settings.register_profile(
     "nearfab",
     derandomize=True,
@@ -51,9 +53,9 @@ def make_job(tmp_path, tiny_dataset):
     """A Job for trying one stage alone. Put its inputs at `job.run.path(name)`."""
     from nearfab.core.board import load_board
     from nearfab.core.settings import Settings
-    from nearfab.stages.folder import RunFolder
-    from nearfab.stages.run import Run
-    from nearfab.stages.stage import Job
+    from nearfab.runner.folder import RunFolder
+    from nearfab.runner.run import Run
+    from nearfab.runner.stage import Job
 
     def make(settings=None, dataset=tiny_dataset, board="icebreaker", **choices):
         root, out, work, logs = folders = [tmp_path / n for n in ("run", "out", "work", "logs")]

@@ -1,4 +1,4 @@
-"""One network down every road from quantized.onnx, for the tests and the benchmark."""
+"""One network down every path from quantized.onnx, for the tests and the benchmark."""
 
 import contextlib
 import io

@@ -7,7 +7,7 @@ import threading
 from dataclasses import replace
 
 from nearfab import cli
-from nearfab.stages import road
+from nearfab.stages import pipeline
 
 SECONDS = 2
 
@@ -33,6 +33,6 @@ def doomed(stage):
 
 if __name__ == "__main__":
     os.setsid()
-    victim, real = sys.argv.pop(1), road._stage
-    road._stage = lambda name: doomed(real(name)) if name == victim else real(name)
+    victim, real = sys.argv.pop(1), pipeline._stage
+    pipeline._stage = lambda name: doomed(real(name)) if name == victim else real(name)
     cli.main()

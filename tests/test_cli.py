@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from nearfab import cli, terminal
 from nearfab.core import progress
-from nearfab.core.settings import Choice, manual, require_known
-from nearfab.stages.road import STAGE_NAMES
-from nearfab.stages.trees import merge, nested, parse_assignment
+from nearfab.core.settings import Config, manual, require_known
+from nearfab.runner.overrides import merge, nested, parse_assignment
+from nearfab.stages.pipeline import STAGE_NAMES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -134,7 +134,7 @@ def test_the_manuals_commands_parse_and_its_links_lead_somewhere(page):
         options = group.commands[name].make_context(name, arguments).params
         tree = nested(dict(map(parse_assignment, options.get("assignments") or ())))
         require_known(tree, line)
-        Choice.parse(merge({}, tree), line)
+        Config.parse(merge({}, tree), line)
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / link).exists(), link
 

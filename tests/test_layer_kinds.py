@@ -1,3 +1,5 @@
+from typing import get_args
+
 from nearfab.core import network
 from tests.strategies import random_network
 
@@ -7,4 +9,4 @@ FLOAT_ONLY = {network.ResponseNorm}
 def test_the_random_networks_hold_every_kind_of_layer():
     """Every package is tested on them, so a new kind then fails wherever it is still missing."""
     drawn = {type(layer) for seed in range(10) for layer in random_network(seed).layers}
-    assert drawn == set(network.Layer.__subclasses__()) - FLOAT_ONLY, "extend tests/strategies.py"
+    assert drawn == set(get_args(network.Layer)) - FLOAT_ONLY, "extend tests/strategies.py"

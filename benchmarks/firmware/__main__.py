@@ -14,12 +14,12 @@ from pathlib import Path
 
 from benchmarks.firmware import designs
 from benchmarks.firmware.designs import Design, compile_design, heading, row
-from nearfab.board import tools
-from nearfab.board.bitstream import build_bitstream, count_resources
-from nearfab.board.core_sim import CoreSimulation
+from nearfab.accelerator.planner import find_plan
 from nearfab.core import reference
 from nearfab.core.network import Network
-from nearfab.core.plan import find_plan
+from nearfab.shell.bitstream import build_bitstream, count_resources
+from nearfab.sim.core import CoreSimulation
+from nearfab.toolchain import tools
 
 WORK = Path("build/benchmarks/firmware")
 NNGEN = "nngen==1.3.4"

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from nearfab.board.core_sim import CoreSimulation, Results
+from nearfab.accelerator.plan import Plan
+from nearfab.accelerator.planner import find_plan
+from nearfab.accelerator.sketch import sketch
 from nearfab.core import reference
 from nearfab.core.board import Board, load_board
 from nearfab.core.network import Network, Shape
-from nearfab.core.plan import Plan, find_plan, sketch
 from nearfab.core.recipe import Recipe, load_recipe
 from nearfab.core.settings.firmware import FirmwareSettings
-from nearfab.rtl.export import write_core
+from nearfab.sim.core import CoreSimulation, Results
 
 Step = dict[str, Any]
 POOL: Step = {"type": "pool"}
@@ -81,7 +82,7 @@ class Design:
 def compile_design(model: Network, board_name: str, folder: Path, **goal: Any) -> Design:
     board = load_board(board_name)
     plan = find_plan(model, board.chip, FirmwareSettings(**goal))
-    write_core(plan, folder / "rtl")
+    plan.write(folder / "rtl")
     images = random_images(model, 32)
     simulated = CoreSimulation(folder / "rtl").run(images)
     wrong = (simulated.logits != reference.logits(model, images)).any(axis=1)

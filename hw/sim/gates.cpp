@@ -1,4 +1,4 @@
-// A simulated board from a gate-level netlist, which board/gates.py lays out as arrays.
+// A simulated board from a gate-level netlist, which sim/event_driven.py lays out as arrays.
 //
 // A node is evaluated only when an input of it has changed. While the serial line crawls, almost
 // nothing does, so this beats compiled code many times over, and needs no compiling per design.

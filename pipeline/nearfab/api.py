@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
 from nearfab.core.errors import BadInput
-from nearfab.stages.predict import Prediction, Target, predictions
-from nearfab.stages.request import DEFAULT_OUT, Data, Options, PathLike
-from nearfab.stages.result import PAGE, REPORT, Result, existing, write_report
-from nearfab.stages.road import StageName
-from nearfab.stages.runner import run_until
+from nearfab.inference import Prediction, Target, predictions
+from nearfab.runner.request import DEFAULT_OUT, Data, Options, PathLike
+from nearfab.runner.result import PAGE, REPORT, Result, existing, write_report
+from nearfab.runner.runner import run_until
+from nearfab.stages.pipeline import StageName
 from nearfab.terminal import watching
 
 if TYPE_CHECKING:

@@ -27,8 +27,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-ROAD = {
-    "run": "Go the whole road, from images to a tested bitstream.",
+COMMANDS = {
+    "run": "Run the whole pipeline, from images to a tested bitstream.",
     "estimate": "Choose an architecture from the training images.",
     "train": "Train a Keras model.",
     "freeze": "Write it as plain ONNX.",
@@ -50,7 +50,7 @@ Port = Annotated[str | None, _text("PORT", "A real board's serial port. Default:
 Level = Annotated[Literal["rtl", "bitstream"], Option(help="What a simulated board is made from.")]
 
 
-def _road_command(name: str) -> Callable[..., None]:
+def _stage_command(name: str) -> Callable[..., None]:
     def command(
         data: Annotated[
             str | None, _text("PATH|NAME", "Labelled images. Default: the embedded MNIST sample.")
@@ -79,7 +79,7 @@ def _road_command(name: str) -> Callable[..., None]:
         level: Level = "rtl",
     ) -> None:
         from nearfab import api
-        from nearfab.stages.trees import parse_assignment
+        from nearfab.runner.overrides import parse_assignment
 
         try:
             result = getattr(api, name.replace("-", "_"))(
@@ -110,8 +110,8 @@ def _show_result(result: Any) -> None:
     show_summary(result.report, {"Bitstream": result.bitstream, "Report": result.page})
 
 
-for _name, _help in ROAD.items():
-    app.command(_name, help=_help, rich_help_panel="Stages")(_road_command(_name))
+for _name, _help in COMMANDS.items():
+    app.command(_name, help=_help, rich_help_panel="Stages")(_stage_command(_name))
 
 
 @app.command(rich_help_panel="Runs")
@@ -126,8 +126,8 @@ def predict(
     as_json: Annotated[bool, Option("--json", help="One object a line, with the logits.")] = False,
 ) -> None:
     """Classify images with one of a run's artifacts."""
-    from nearfab.stages.predict import predictions
-    from nearfab.stages.result import existing
+    from nearfab.inference import predictions
+    from nearfab.runner.result import existing
     from nearfab.terminal import printable, watching
 
     with watching(sys.stderr):
@@ -174,9 +174,9 @@ def flash(
     ] = None,
 ) -> None:
     """Load a run's bitstream onto the board that is plugged in."""
-    from nearfab.board.flash import flash
-    from nearfab.stages.finished import bitstream
+    from nearfab.runner.artifacts import bitstream
     from nearfab.terminal import watching
+    from nearfab.toolchain.flash import flash
 
     with watching():
         print(flash(*bitstream(out), to))
@@ -185,8 +185,8 @@ def flash(
 @app.command(rich_help_panel="Boards")
 def simulate(out: Out = DEFAULT_OUT, level: Level = "rtl") -> None:
     """Serve a simulated board on a pseudo-terminal, until Ctrl-C."""
-    from nearfab.board.terminal import serve
-    from nearfab.stages.finished import bitstream
+    from nearfab.runner.artifacts import bitstream
+    from nearfab.sim.pseudo_terminal import serve
 
     with serve(*bitstream(out), level) as port, suppress(KeyboardInterrupt):
         print(port, flush=True)
@@ -199,7 +199,7 @@ def bundle(
     out: Out = DEFAULT_OUT,
 ) -> None:
     """Gather what it takes to use the board without nearfab."""
-    from nearfab.stages.finished import bundle
+    from nearfab.runner.artifacts import bundle
 
     print(bundle(out, destination))
 
@@ -207,7 +207,7 @@ def bundle(
 @app.command(rich_help_panel="Boards")
 def doctor(port: Annotated[str | None, _text("PORT", "A board to talk to.")] = None) -> None:
     """Check the tools, and the board if its port is given."""
-    from nearfab.board.doctor import examine
+    from nearfab.doctor import examine
     from nearfab.terminal import show_table, watching
 
     with watching():

@@ -12,14 +12,14 @@ import pytest
 from PIL import Image
 
 from nearfab.board.bundle import write_bundle
-from nearfab.board.ip_core import write_test_bench
-from nearfab.board.simulation import SimulatedBoard
-from nearfab.board.terminal import serve
 from nearfab.core.board import load_board
 from nearfab.core.errors import BadInput
 from nearfab.core.preparation import Preparation
-from tests.board.faults import KINDS, FaultyLine
-from tests.board.stand_in import PLAIN, SLOW, SMALL_BUFFER
+from nearfab.sim.board import SimulatedBoard
+from nearfab.sim.pseudo_terminal import serve
+from nearfab.sim.test_bench import write_test_bench
+from tests.hardware.fake_core import PLAIN, SLOW, SMALL_BUFFER
+from tests.hardware.faults import KINDS, FaultyLine
 
 BOARD = load_board("icebreaker")
 CLASSES = ['"; */ ??/', "caf\u00e9 1\n", "back\\slash", "d", "e"]

@@ -2,6 +2,7 @@ import pytest
 
 from nearfab.core.board import BOARDS, board_names, load_board
 from nearfab.core.errors import BadInput
+from nearfab.toolchain.families import family_of
 
 
 def test_every_board_loads_under_its_own_name():
@@ -36,4 +37,4 @@ def test_a_bad_board_file_gets_one_sentence(tmp_path, old, new, complaint):
     assert load_board(path).name == "mine"
     path.write_text(text.replace(old, new))
     with pytest.raises(BadInput, match=complaint):
-        load_board(path)
+        family_of(load_board(path))

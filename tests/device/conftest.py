@@ -11,16 +11,16 @@ from pathlib import Path
 
 import pytest
 
-from nearfab.board.core_sim import CoreSimulation
-from nearfab.board.design import write_design
 from nearfab.board.driver import Device
-from nearfab.board.terminal import serve
+from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 from nearfab.core.board import load_board
 from nearfab.core.network import Network
 from nearfab.core.onnx import read_onnx
-from nearfab.core.protocol import DEVICE_FILE, DeviceInfo
-from nearfab.stages import finished, result
-from tests.board import cores
+from nearfab.runner import artifacts, result
+from nearfab.shell.design import write_design
+from nearfab.sim.core import CoreSimulation
+from nearfab.sim.pseudo_terminal import serve
+from tests.hardware import cores
 from tests.strategies import random_images
 
 # A simulation on a busy machine is slow by the wall clock.
@@ -39,7 +39,7 @@ class Bench:
 @pytest.fixture(scope="module")
 def bench(port, tmp_path_factory):
     if out := os.environ.get("NEARFAB_OUT", port and "build/default"):
-        folder, board = finished.bitstream(Path(out))
+        folder, board = artifacts.bitstream(Path(out))
         network = read_onnx(
             Path(out, "quantized.onnx"), DeviceInfo.load(folder / DEVICE_FILE).shape
         )

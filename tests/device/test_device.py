@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from nearfab.board.driver import Device, WrongDesign
+from nearfab.board.protocol import END, RESET, RESTART, DeviceInfo, Kind, Packet
 from nearfab.core import reference
 from nearfab.core.errors import BadInput
-from nearfab.core.protocol import END, RESET, RESTART, DeviceInfo, Kind, Packet
 from tests.strategies import random_images
 
 

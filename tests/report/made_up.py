@@ -5,9 +5,10 @@ from functools import cache
 
 import numpy as np
 
+from nearfab.accelerator.planner import find_plan
+from nearfab.accelerator.sketch import sketch
 from nearfab.core.board import load_board
 from nearfab.core.onnx import write_onnx
-from nearfab.core.plan import find_plan, sketch
 from nearfab.core.preparation import Preparation
 from nearfab.core.settings import Settings
 from nearfab.data import LoadedDataset

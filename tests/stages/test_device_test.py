@@ -5,21 +5,20 @@ from dataclasses import replace
 
 import pytest
 
-from nearfab.board import bitstream as building
-from nearfab.board.core_sim import CoreSimulation
-from nearfab.board.families.base import Resources
-from nearfab.board.routing import Overflow
-from nearfab.board.terminal import serve
 from nearfab.core import reference
 from nearfab.core.board import load_board
 from nearfab.core.dataset import Dataset, Split
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.onnx import write_onnx
+from nearfab.runner.folder import Record
+from nearfab.runner.stage import Replan
+from nearfab.shell import bitstream as building
+from nearfab.sim.core import CoreSimulation
+from nearfab.sim.pseudo_terminal import serve
 from nearfab.stages import bitstream, device_test
-from nearfab.stages.folder import Record
-from nearfab.stages.stage import Replan
-from tests.board import cores
-from tests.board.conftest import fake_program  # noqa: F401
+from nearfab.toolchain.families.base import Resources
+from nearfab.toolchain.routing import Overflow
+from tests.hardware import cores
 from tests.strategies import random_images
 
 needs_icestorm = pytest.mark.needs("icebox_vlog")
@@ -138,7 +137,7 @@ def test_counters_unlike_the_report_fail(built, job_for):
         device_test.STAGE.gate(job)
 
 
-def test_vivado_is_called_if_it_is_there(job_for, fake_program, monkeypatch):  # noqa: F811
+def test_vivado_is_called_if_it_is_there(job_for, fake_program, monkeypatch):
     job = job_for(board="arty-a7-35t")
     project = job.run.path("vivado")
     with monkeypatch.context() as without:
@@ -166,7 +165,7 @@ def test_a_users_own_vivado_folder_is_left_alone(job_for):
         bitstream.STAGE.check(job.run)
 
 
-def test_vitis_is_called_if_it_is_there(job_for, fake_program, monkeypatch):  # noqa: F811
+def test_vitis_is_called_if_it_is_there(job_for, fake_program, monkeypatch):
     job = job_for(board="pynq-z2")
     job.run.path("hls").mkdir()
     with monkeypatch.context() as without:

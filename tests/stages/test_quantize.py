@@ -8,11 +8,11 @@ import pytest
 from nearfab.core.errors import BadInput, DoesNotFit, GateFailed
 from nearfab.core.onnx import read_onnx, write_onnx
 from nearfab.core.recipe import Conv, Dense, Pool, Recipe
-from nearfab.nn.quantize import sensitivity
-from nearfab.nn.quantize.channels import with_layers
-from nearfab.nn.quantize.compress import Compression
+from nearfab.quantize import sensitivity
+from nearfab.quantize.channels import with_layers
+from nearfab.quantize.compress import Compression
 from nearfab.stages.quantize import OUTPUT, STAGE
-from tests.nn.quantize.floats import classifier
+from tests.quantize.floats import classifier
 from tests.synthetic import make_dataset
 
 DATASET = make_dataset(classes=6, train=600, validation=200)
@@ -56,7 +56,7 @@ def test_defaults_keep_the_accuracy_in_few_bits_and_report_each_layer(job_for):
 
 
 def test_the_fast_path_needs_no_tensorflow():
-    code = "import sys, nearfab.nn.quantize.figures; sys.exit('tensorflow' in sys.modules)"
+    code = "import sys, nearfab.quantize.statistics; sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -6,7 +6,7 @@ import pytest
 from nearfab.core.dataset import Split
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.recipe import Conv, Dense, Pool, Recipe, ResponseNorm, load_recipe
-from nearfab.stages import train
+from nearfab.stages import hardware_gate, train
 from tests.synthetic import make_dataset
 
 
@@ -89,8 +89,8 @@ def test_tuning_shrinks_a_network_that_fits(job_for):
 
 def test_a_recipe_beyond_the_board_gets_the_nearest_that_fits(job_for):
     job = job_for([Conv(units=64), ResponseNorm(), Dense(units=256), Dense()])
-    assert not train.fits(job.run, job.run.recipe)
-    assert "fits without its lrn layers and with" in train.nearest_recipe(job.run)
+    assert not hardware_gate.fits(job.run, job.run.recipe)
+    assert "fits without its lrn layers and with" in hardware_gate.nearest_recipe(job.run)
 
 
 def test_a_recipe_past_the_limit_is_refused_before_training(job_for):

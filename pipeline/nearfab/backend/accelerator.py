@@ -8,15 +8,14 @@ import numpy as np
 from hls4ml.model import ModelGraph
 from numpy.typing import ArrayLike, NDArray
 
+from nearfab.accelerator.planner import find_plan
 from nearfab.backend.graph import read_graph
-from nearfab.board.core_sim import CoreSimulation
 from nearfab.core.board import Board, load_board
 from nearfab.core.errors import BadInput
 from nearfab.core.network import format_shape
-from nearfab.core.plan import find_plan
 from nearfab.core.reference import round_to
 from nearfab.core.settings.firmware import FirmwareSettings
-from nearfab.rtl.export import write_core
+from nearfab.sim.core import CoreSimulation
 
 PLAN = "plan.toml"
 
@@ -32,7 +31,7 @@ class Accelerator:
         self._reading = read_graph(model)
         goal = FirmwareSettings.parse(config["Firmware"], "Amaranth backend")
         self.plan = find_plan(self._reading.network, self.board.chip, goal)
-        write_core(self.plan, self.folder)
+        self.plan.write(self.folder)
         self.plan.save(self.folder / PLAN)
 
     @cached_property
@@ -58,6 +57,6 @@ class Accelerator:
         return logits[0] if len(logits) == 1 else logits
 
     def build(self) -> dict[str, Any]:
-        from nearfab.board.bitstream import build_bitstream
+        from nearfab.shell.bitstream import build_bitstream
 
         return vars(build_bitstream(self.folder, self.board, self.folder / "bitstream"))

@@ -6,7 +6,7 @@ infers lose bits in pools and activations.
 
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, assert_never
 
 import hls4ml
 import numpy as np
@@ -123,7 +123,7 @@ class _Writer:
                     first = self.graph.node("Add", layer.name, [first, term])
                     self._type(first, result=total)
                 return first
-        raise TypeError(f"No hls4ml form for {type(layer).__name__}")
+        assert_never(layer)
 
     def _conv(self, conv: Conv, source: str, total: str) -> str:
         graph, name = self.graph, conv.name

@@ -11,10 +11,10 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
-from nearfab.board.native import find_compiler
 from nearfab.core import progress
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.network import format_shape
+from nearfab.sim.native import find_compiler
 
 PROJECT = "nearfab"
 _FLAGS = ("-std=c++14", "-w", '-DWEIGHTS_DIR="firmware/weights"')

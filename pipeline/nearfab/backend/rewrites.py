@@ -32,7 +32,8 @@ def _rewritten(network: Network, *rewrites: Rewrite) -> Network:
         names, layers = {INPUT: INPUT}, []
         for step in lower(network).layers:
             layer = replace(step.layer, inputs=tuple(names[name] for name in step.layer.inputs))
-            layers += rewrite(replace(step, layer=layer), network.shapes[layer.name][2])
+            rewired = replace(step, layer=layer)  # type: ignore[arg-type]
+            layers += rewrite(rewired, network.shapes[layer.name][2])
             names[layer.name] = layers[-1].name
         network = replace(network, layers=tuple(layers))
     return network

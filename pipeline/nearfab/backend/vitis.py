@@ -8,6 +8,7 @@ import yaml
 from hls4ml.model import ModelGraph
 from hls4ml.writer import VitisWriter
 
+from nearfab.accelerator.plan import Plan
 from nearfab.backend.convert import convert
 from nearfab.backend.csim import PROJECT
 from nearfab.backend.rewrites import for_vitis
@@ -15,7 +16,6 @@ from nearfab.core import reference
 from nearfab.core.board import Board
 from nearfab.core.dataset import Images
 from nearfab.core.network import Network
-from nearfab.core.plan import Plan
 
 _EDITS = {
     # The code is right for any stride. Only this assertion says otherwise.

@@ -1,1 +1,1 @@
-"""Toolchain, simulators, links and drivers."""
+"""What a host runs: the protocol, the driver, and the bundle that carries them."""

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
-from nearfab.board.families import family_of
-from nearfab.board.flash import loader_command
-from nearfab.board.ip_core import VECTORS
+from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 from nearfab.core.board import Board
 from nearfab.core.errors import BadInput
 from nearfab.core.files import HW
-from nearfab.core.protocol import DEVICE_FILE, DeviceInfo
+from nearfab.core.ports import VECTORS
+from nearfab.toolchain.families import family_of
+from nearfab.toolchain.flash import loader_command
 
 _PACKAGE = Path(__file__).parents[1]
-_MODULES = ("board/driver.py", "core/errors.py", "core/preparation.py", "core/protocol.py")
+_MODULES = ("board/driver.py", "board/protocol.py", "core/errors.py", "core/preparation.py")
 _REQUIREMENTS = "numpy\npillow\npyserial\n"
 
 

@@ -17,9 +17,9 @@ import numpy as np
 import serial
 from numpy.typing import NDArray
 
-from nearfab.core import protocol
+from nearfab.board import protocol
+from nearfab.board.protocol import DeviceInfo, Kind, Packet
 from nearfab.core.errors import BadInput, NearfabError
-from nearfab.core.protocol import DeviceInfo, Kind, Packet
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

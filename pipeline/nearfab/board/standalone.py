@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from nearfab.board.driver import Device
+from nearfab.board.protocol import DEVICE_FILE
 from nearfab.core.errors import GateFailed, NearfabError
-from nearfab.core.protocol import DEVICE_FILE
 
 HERE = Path(__file__).parent
 

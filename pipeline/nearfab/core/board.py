@@ -67,7 +67,7 @@ class Pins(Section):
         return self
 
 
-class Link(Section):
+class SerialPort(Section):
     oscillator_mhz: PositiveFloat
     bauds: tuple[PositiveInt, ...] = Field(min_length=1)
     """Rates that the USB bridge makes exactly. The fastest that the clock allows is used."""
@@ -100,7 +100,7 @@ class Board(Stored):
     part: Part
     pins: Pins | None = None
     """A board without pins is HLS-only: it gets a Vitis project and no bitstream of ours."""
-    link: Link | None = None
+    link: SerialPort | None = None
     loader: Loader | None = None
 
     @property
@@ -112,7 +112,7 @@ class Board(Stored):
         """The part that Vitis should target, if this is one of AMD's."""
         return self.part.device if self.chip.family == "xilinx" else None
 
-    def wiring(self) -> tuple[Pins, Link]:
+    def wiring(self) -> tuple[Pins, SerialPort]:
         if self.pins is None or self.link is None:
             raise BadInput(f"{self.name} is HLS-only: it has no pins and no serial link.")
         return self.pins, self.link
@@ -124,10 +124,6 @@ class Board(Stored):
             raise ValueError("[pins] and [link] go together")
         if self.hls_only and family != "xilinx":
             raise ValueError("only a Xilinx board can do without [pins] and [link]")
-        needs = {"ice40": ["package"], "ecp5": ["package", "speed"], "gowin": ["series"]}
-        for field in needs.get(family, ()):
-            if getattr(self.part, field) is None:
-                raise ValueError(f"part.{field} is required on {family}")
         if self.part.spram and self.link and self.link.buffer_bytes > SPRAM_WORDS:
             raise ValueError(f"a buffer in SPRAM holds {SPRAM_WORDS} bytes at most")
         return self

@@ -6,12 +6,13 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from typing import assert_never
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nearfab.core.errors import BadInput
-from nearfab.core.network import INPUT, Add, Conv, Layer, Network, Pool
+from nearfab.core.network import INPUT, Add, Conv, Layer, Network, Pool, ResponseNorm
 
 Integers = NDArray[np.int64]
 
@@ -78,14 +79,14 @@ class Tail:
 
 
 @dataclass(frozen=True, eq=False)
-class IntegerLayer:
+class BaseIntegerLayer:
     layer: Layer
     inputs: tuple[Grid, ...]
     tail: Tail
 
 
 @dataclass(frozen=True, eq=False)
-class IntegerConv(IntegerLayer):
+class IntegerConv(BaseIntegerLayer):
     """total = (sum of weights x inputs << shifts[unit]) + bias[unit]"""
 
     layer: Conv
@@ -109,7 +110,7 @@ class IntegerConv(IntegerLayer):
 
 
 @dataclass(frozen=True, eq=False)
-class IntegerPool(IntegerLayer):
+class IntegerPool(BaseIntegerLayer):
     """total = (the window's maximum or sum x multiplier + offset) >> drop"""
 
     layer: Pool
@@ -119,10 +120,14 @@ class IntegerPool(IntegerLayer):
 
 
 @dataclass(frozen=True, eq=False)
-class IntegerAdd(IntegerLayer):
+class IntegerAdd(BaseIntegerLayer):
     """total = sum of (input << its shift)"""
 
+    layer: Add
     shifts: tuple[int, ...]
+
+
+IntegerLayer = IntegerConv | IntegerPool | IntegerAdd
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,8 +202,10 @@ def lower(network: Network) -> IntegerNetwork:
                 layers.append(_lower_pool(layer, *inputs))
             case Add():
                 layers.append(_lower_add(layer, inputs))
-            case _:
+            case ResponseNorm():
                 raise _inexact(layer, "has no integer form", "use batch norm in its place")
+            case _:
+                assert_never(layer)
         grids[layer.name] = layers[-1].tail.result
     return IntegerNetwork(network, tuple(layers), grids)
 

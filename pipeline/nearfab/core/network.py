@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, assert_never
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,7 +81,7 @@ class Window:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Layer:
+class BaseLayer:
     name: str
     inputs: tuple[str, ...]
     activation: Activation = LINEAR
@@ -106,7 +106,7 @@ class Layer:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Conv(Layer):
+class Conv(BaseLayer):
     """A zero-padded convolution.
 
     A dense layer is one whose kernel covers its whole input. A scale and offset for each channel
@@ -142,7 +142,7 @@ class Conv(Layer):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Pool(Layer):
+class Pool(BaseLayer):
     """Padding never wins a maximum. An average counts it as zeros, and divides by the area."""
 
     kind: Literal["max", "average"]
@@ -154,18 +154,22 @@ class Pool(Layer):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Add(Layer):
+class Add(BaseLayer):
     """The sum of its inputs. With one input, just an activation or a change of format."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class ResponseNorm(Layer):
+class ResponseNorm(BaseLayer):
     """Local response normalisation, with ONNX's parameters. It has no integer form."""
 
     size: int
     alpha: float
     beta: float
     bias: float
+
+
+Layer = Conv | Pool | Add | ResponseNorm
+"""Every dispatch on a layer's kind ends in `assert_never`, so mypy lists what a new kind needs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,6 +208,16 @@ class Network:
     def layer_macs(self, conv: Conv) -> int:
         rows, columns, _ = self.shapes[conv.name]
         return rows * columns * conv.weights.size
+
+
+def window_of(layer: Layer) -> Window:
+    """The pixels that one pixel of the layer's output depends on."""
+    match layer:
+        case Conv() | Pool():
+            return layer.window
+        case Add() | ResponseNorm():
+            return Window((1, 1))
+    assert_never(layer)
 
 
 def format_shape(shape: tuple[int, ...]) -> str:

@@ -15,6 +15,9 @@ from nearfab.core.settings.section import Section
 CORE_MODULE = "nearfab_core"
 CORE_VERILOG = "core.v"
 CORE_PORTS = "core.json"
+VECTORS = "vectors.npz"
+LINK_MODULE = "nearfab_link"
+LINK_VERILOG = "link.v"
 
 
 class CorePorts(Section):

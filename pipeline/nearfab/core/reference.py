@@ -5,6 +5,7 @@ whose mantissa holds all of its partial sums, so BLAS is exact here in any order
 """
 
 from collections.abc import Iterator
+from typing import assert_never
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -60,7 +61,7 @@ def total(layer: Layer, inputs: list[Maps]) -> Maps:
             return sum(inputs[1:], inputs[0])
         case ResponseNorm():
             return _normalise(layer, *inputs)
-    raise NotImplementedError(type(layer).__name__)
+    assert_never(layer)
 
 
 def activate(activation: Activation, values: Maps) -> Maps:

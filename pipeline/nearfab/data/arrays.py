@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from nearfab.core.errors import BadInput
 from nearfab.core.preparation import naming
-from nearfab.data.parts import Part, Parts, Source, check_size, role_of, words
+from nearfab.data.parts import Source, Subset, Subsets, check_size, role_of, words
 
 IDX_NAME = re.compile(r"(idx\d|ubyte|\.idx)(\.gz)?$", re.IGNORECASE)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -33,7 +33,7 @@ def open_npz(path: Path | str) -> np.lib.npyio.NpzFile:
 
 
 def npz_source(path: str) -> Source:
-    def read() -> Parts:
+    def read() -> Subsets:
         with open_npz(path) as archive:
             members = archive.zip.infolist() if archive.zip else []
             check_size(sum(member.file_size for member in members), path)
@@ -50,7 +50,7 @@ def npz_source(path: str) -> Source:
             names = next((array(key) for key in _NAME_KEYS if key in archive.files), None)
             classes = None if names is None else tuple(map(_text, names.ravel().tolist()))
             return {
-                role: Part(f"{x} in {path}", array(x), array(y), classes)
+                role: Subset(f"{x} in {path}", array(x), array(y), classes)
                 for role, (x, y) in _pairs(archive.files, path).items()
             }
 
@@ -63,7 +63,7 @@ def array_files_source(files: list[str], folder: str) -> Source:
     pairs = {role: (by_name[x], by_name[y]) for role, (x, y) in _pairs(by_name, folder).items()}
     return Source(
         [file for pair in pairs.values() for file in pair],
-        lambda: {role: Part(x, _read(x), _read(y)) for role, (x, y) in pairs.items()},
+        lambda: {role: Subset(x, _read(x), _read(y)) for role, (x, y) in pairs.items()},
     )
 
 

@@ -13,10 +13,10 @@ from nearfab.core.dataset import Images, Split
 from nearfab.core.errors import BadInput
 from nearfab.core.preparation import Preparation, Shape, describe, naming, with_channels
 from nearfab.core.settings.data import DataSettings
+from nearfab.data.inspection import survey
 from nearfab.data.jpeg import decode_plain
 from nearfab.data.labels import encode
-from nearfab.data.parts import MAX_IMAGES, Part, Parts, check_size
-from nearfab.data.survey import survey
+from nearfab.data.parts import MAX_IMAGES, Subset, Subsets, check_size
 
 MAX_SAMPLE_VALUES = 512 * 512 * 3
 # Pillow lets go of the interpreter lock while it decodes, which pays from about this size.
@@ -38,7 +38,7 @@ class Decoded:
 
 
 def decode(
-    parts: Parts, settings: DataSettings, shape: Shape | None, outputs: int | None
+    parts: Subsets, settings: DataSettings, shape: Shape | None, outputs: int | None
 ) -> Decoded:
     classes, labels = encode(parts, settings.classes, outputs)
     preparation, original = survey(parts["train"], settings, shape)
@@ -80,7 +80,7 @@ def _check_limits(count: int, shape: Shape) -> None:
     check_size(count * math.prod(shape), f"{count:,} images of {describe(shape)}")
 
 
-def _pixels(part: Part, preparation: Preparation, threads: int) -> Images:
+def _pixels(part: Subset, preparation: Preparation, threads: int) -> Images:
     """Files that are all grey come back with one channel, whatever the preparation asks for."""
     files = part.samples
     if not isinstance(files, list):

@@ -8,7 +8,7 @@ from itertools import count
 from nearfab.core.errors import BadInput
 from nearfab.core.preparation import naming
 from nearfab.data.arrays import IDX_NAME
-from nearfab.data.parts import MAX_IMAGES, Part, Source
+from nearfab.data.parts import MAX_IMAGES, Source, Subset
 
 IMAGE_ENDINGS = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
@@ -95,4 +95,4 @@ def class_folders_source(folder: Folder) -> Source:
             f"Images outside the class folders are left out: {len(folder.images):,}, "
             f"such as {folder.images[0]}."
         )
-    return Source(files, lambda: {"train": Part(folder.path, files, labels, None, warnings)})
+    return Source(files, lambda: {"train": Subset(folder.path, files, labels, None, warnings)})

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.errors import BadInput
-from nearfab.data.parts import MAX_CLASSES, Part, Parts
+from nearfab.data.parts import MAX_CLASSES, Subset, Subsets
 
 Labels = NDArray[np.int64]
 
 
 def encode(
-    parts: Parts, given: tuple[str, ...] | None, outputs: int | None
+    parts: Subsets, given: tuple[str, ...] | None, outputs: int | None
 ) -> tuple[tuple[str, ...], dict[str, Labels]]:
     """The classes, and each part's labels as indices into them.
 
@@ -46,7 +46,7 @@ def encode(
     }
 
 
-def _names(part: Part, known: tuple[str, ...] | None) -> tuple[list[str], NDArray[np.intp]]:
+def _names(part: Subset, known: tuple[str, ...] | None) -> tuple[list[str], NDArray[np.intp]]:
     """The part's distinct class names, and which of them each image has."""
     distinct, which = np.unique(_one_each(part), return_inverse=True)
     if len(distinct) > MAX_CLASSES:
@@ -64,7 +64,7 @@ def _names(part: Part, known: tuple[str, ...] | None) -> tuple[list[str], NDArra
     return names, which
 
 
-def _one_each(part: Part) -> NDArray[Any]:
+def _one_each(part: Subset) -> NDArray[Any]:
     labels = np.atleast_1d(part.labels)
     count = len(part.samples) if getattr(part.samples, "ndim", 1) else 0
     if not count:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nearfab.core.errors import BadInput
 from nearfab.data.folders import IMAGE_ENDINGS
-from nearfab.data.parts import MAX_IMAGES, Part, Parts, Source, Unlabelled
+from nearfab.data.parts import MAX_IMAGES, Source, Subset, Subsets, Unlabelled
 from nearfab.data.tables import Row, Table, is_index
 
 _WIDEST = 16
@@ -47,7 +47,7 @@ def listing_source(table: Table, inside: str | None) -> Source | None:
         labels.setdefault(role, []).append(name)
     return Source(
         [table.path, *(file for group in files.values() for file in group)],
-        lambda: {role: Part(table.path, files[role], labels[role]) for role in files},
+        lambda: {role: Subset(table.path, files[role], labels[role]) for role in files},
     )
 
 
@@ -99,5 +99,5 @@ def _marked(table: Table, row: Row, header: list[str] | None, columns: list[int]
     return header[columns[marks.index(1)]]
 
 
-def _unlabelled(table: Table) -> Parts:
+def _unlabelled(table: Table) -> Subsets:
     raise Unlabelled(f"{table.path} lists images but no labels.")

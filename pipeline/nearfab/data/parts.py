@@ -23,7 +23,7 @@ _ROLE_WORDS = {
 
 
 @dataclass
-class Part:
+class Subset:
     """The training, validation or test images of a source, not decoded yet."""
 
     origin: str
@@ -35,7 +35,7 @@ class Part:
     warnings: list[str] = field(default_factory=list)
 
 
-Parts = dict[str, Part]
+Subsets = dict[str, Subset]
 """By role. A source with no splits of its own has just "train"."""
 
 
@@ -43,7 +43,7 @@ Parts = dict[str, Part]
 class Source:
     files: list[str]
     """Every file that `read` opens, so that a change shows without reading any."""
-    read: Callable[[], Parts]
+    read: Callable[[], Subsets]
 
 
 class Unlabelled(BadInput):
@@ -68,7 +68,7 @@ def check_size(size: int, what: str) -> None:
 def combined(sources: dict[str, Source]) -> Source:
     """One source from a source for each role. A test set with no labels is left out."""
 
-    def read() -> Parts:
+    def read() -> Subsets:
         parts, warnings = {}, []
         for role, source in sources.items():
             try:
@@ -84,7 +84,7 @@ def combined(sources: dict[str, Source]) -> Source:
 
 
 def with_warnings(source: Source, warnings: list[str]) -> Source:
-    def read() -> Parts:
+    def read() -> Subsets:
         parts = source.read()
         next(iter(parts.values())).warnings += warnings
         return parts
@@ -92,7 +92,7 @@ def with_warnings(source: Source, warnings: list[str]) -> Source:
     return Source(source.files, read)
 
 
-def only_part(parts: Parts, role: str) -> Part:
+def only_part(parts: Subsets, role: str) -> Subset:
     if role not in parts and len(parts) > 1:
         origin = next(iter(parts.values())).origin
         raise BadInput(f"{origin} is split into {' and '.join(parts)}, with no {role} images.")

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.errors import BadInput
-from nearfab.data.parts import MAX_CLASSES, Part, Parts, Source, Unlabelled, check_size, words
-from nearfab.data.survey import square_shape
+from nearfab.data.inspection import square_shape
+from nearfab.data.parts import MAX_CLASSES, Source, Subset, Subsets, Unlabelled, check_size, words
 from nearfab.data.tables import Table, is_index
 
 
@@ -18,7 +18,7 @@ def pixel_table_source(table: Table) -> Source:
     return Source([table.path], lambda: _read(table))
 
 
-def _read(table: Table) -> Parts:
+def _read(table: Table) -> Subsets:
     header = _header(table)
     split = table.split_column(header)
     label = table.label_column(header)
@@ -57,7 +57,9 @@ def _read(table: Table) -> Parts:
     notes = [f"Column {at + 1} of {table.path} is not pixels, and is left out." for at in spare]
     chosen = {role: np.array(roles) == role for role in sorted(set(roles))}
     return {
-        role: Part(table.path, pixels if rows.all() else pixels[rows], found[rows], None, notes[:])
+        role: Subset(
+            table.path, pixels if rows.all() else pixels[rows], found[rows], None, notes[:]
+        )
         for role, rows in chosen.items()
     }
 

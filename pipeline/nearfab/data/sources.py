@@ -18,8 +18,8 @@ from nearfab.data.folders import TABLE_ENDINGS, Folder, class_folders_source, wa
 from nearfab.data.listings import listing_source
 from nearfab.data.named import named_source
 from nearfab.data.parts import (
-    Parts,
     Source,
+    Subsets,
     Unlabelled,
     combined,
     only_part,
@@ -62,7 +62,7 @@ class Sources:
         return hashlib.sha256(names + marks.tobytes()).hexdigest()
 
     @contextmanager
-    def read(self) -> Iterator[Parts]:
+    def read(self) -> Iterator[Subsets]:
         """The parts by role. Files out of archives exist until the block ends."""
         with self._scratch:
             try:
@@ -104,7 +104,7 @@ class Sources:
             raise BadInput(f"{path} is one array. Pass the folder with the images and the labels.")
         raise BadInput(f"{path} is not a dataset that nearfab reads. Pass {_FORMS}.")
 
-    def _read_archive(self, path: str) -> Parts:
+    def _read_archive(self, path: str) -> Subsets:
         folder = self._scratch.enter_context(tempfile.TemporaryDirectory(prefix="nearfab-"))
         self._unpacked[folder] = path
         unpack(path, Path(folder))
@@ -205,5 +205,5 @@ def _by_role(sources: dict[str, Source], folder: Folder) -> Source:
     return combined(roles)
 
 
-def _unlabelled(folder: Folder) -> Parts:
+def _unlabelled(folder: Folder) -> Subsets:
     raise Unlabelled(f"{folder.path} has images but no labels: it needs a folder for each class.")

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nearfab.accelerator.plan import Plan
+from nearfab.accelerator.planner import find_plan, most_macs_per_second, most_weight_bits
+from nearfab.accelerator.sketch import sketch
 from nearfab.core.chip import Chip
 from nearfab.core.errors import DoesNotFit
 from nearfab.core.network import Network, Shape
-from nearfab.core.plan import Plan, find_plan, sketch
-from nearfab.core.plan.family import FAMILIES
 from nearfab.core.recipe import Recipe
 from nearfab.core.settings.estimate import EstimateSettings
 from nearfab.estimate.capacity import pace
@@ -111,9 +112,7 @@ class Chooser:
 
     def _ladders(self, rate: float) -> Iterator[Array]:
         space, budget, chip = self._space, self._budget, self._budget.chip
-        # Only a first cut, far beyond any plan: all memory full, and 16 LUTs for a multiplier.
-        bits = chip.brams * math.prod(FAMILIES[chip.family].bram_shapes[0]) + 4 * chip.luts
-        peak = (2 * chip.dsps + chip.luts / 16) * chip.clock_mhz * 1e6
+        bits, peak = most_weight_bits(chip), most_macs_per_second(chip)
         (allowed,) = np.nonzero(
             (space.weights <= min(budget.weights, bits / budget.weight_bits))
             & (space.macs <= min(budget.macs, peak / rate if rate else math.inf))

@@ -1,11 +1,21 @@
 """One row for each layer: its shape, its widths and errors, and its hardware."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, assert_never
 
 from nearfab.core.errors import BadInput
 from nearfab.core.integer import unit_bits
-from nearfab.core.network import LINEAR, Add, Conv, Layer, Network, Pool, Window, format_shape
+from nearfab.core.network import (
+    LINEAR,
+    Add,
+    Conv,
+    Layer,
+    Network,
+    Pool,
+    ResponseNorm,
+    Window,
+    format_shape,
+)
 
 
 def layer_rows(
@@ -53,17 +63,20 @@ def _network(folder: Path, report: dict[str, Any]) -> Network | None:
 
 
 def _kind(layer: Layer, network: Network) -> str:
-    if isinstance(layer, Conv):
-        shape = network.shapes[layer.inputs[0]]
-        grouping = "depthwise " if layer.groups == shape[2] else "grouped "
-        conv = f"{grouping * (layer.groups > 1)}conv {_window(layer.window)}"
-        words = ["dense" if layer.is_dense(shape) else conv]
-    elif isinstance(layer, Pool):
-        words = [f"{layer.kind} pool {_window(layer.window)}"]
-    elif isinstance(layer, Add):
-        words = [" + ".join(layer.inputs)]
-    else:
-        words = ["response norm"]
+    match layer:
+        case Conv():
+            shape = network.shapes[layer.inputs[0]]
+            grouping = "depthwise " if layer.groups == shape[2] else "grouped "
+            conv = f"{grouping * (layer.groups > 1)}conv {_window(layer.window)}"
+            words = ["dense" if layer.is_dense(shape) else conv]
+        case Pool():
+            words = [f"{layer.kind} pool {_window(layer.window)}"]
+        case Add():
+            words = [" + ".join(layer.inputs)]
+        case ResponseNorm():
+            words = ["response norm"]
+        case _:
+            assert_never(layer)
     if (activation := layer.activation) != LINEAR:
         words.append(
             "leaky ReLU" if activation.slope else "clipped ReLU" if activation.ceiling else "ReLU"

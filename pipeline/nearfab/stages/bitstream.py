@@ -7,13 +7,13 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 from nearfab.core.errors import BadInput, GateFailed
-from nearfab.core.protocol import DEVICE_FILE, DeviceInfo
-from nearfab.stages.run import Run
-from nearfab.stages.stage import Job, Replan, Stage
+from nearfab.runner.run import Run
+from nearfab.runner.stage import Job, Replan, Stage
 
 if TYPE_CHECKING:
-    from nearfab.board.routing import Overflow
+    from nearfab.toolchain.routing import Overflow
 
 _RESOURCES = ("luts", "dsps", "brams")
 _SETTINGS = {"baud", "max_clock_mhz", "router_seed", "router_tries"}
@@ -38,17 +38,16 @@ def _check(run: Run) -> None:
     project = run.path(_VIVADO_FOLDER)
     if _uses_vivado(run) and project.exists() and not (project / _VIVADO_MARK).exists():
         raise BadInput(f"nearfab did not make {project}. Move it, or choose another --out.")
-    # Listing the clocks loads Amaranth, and with the defaults some clock is always legal.
-    if not run.board.hls_only and (run.settings.device.baud or run.settings.device.max_clock_mhz):
-        from nearfab.board import clocking
-        from nearfab.board.families import family_of
+    if not run.board.hls_only:
+        from nearfab.shell import baud
+        from nearfab.toolchain.families import family_of
 
-        clocking.timings(family_of(run.board), run.settings.device)
+        baud.timings(family_of(run.board), run.settings.device)
 
 
 def _build(job: Job) -> None:
-    from nearfab.board.bitstream import build_bitstream
-    from nearfab.board.routing import Overflow
+    from nearfab.shell.bitstream import build_bitstream
+    from nearfab.toolchain.routing import Overflow
 
     run = job.run
     if run.board.hls_only:
@@ -93,7 +92,7 @@ def _build(job: Job) -> None:
 
 
 def _build_hls(job: Job) -> None:
-    from nearfab.board import vendor
+    from nearfab.toolchain import vendor
 
     if not shutil.which(vendor.VITIS[0]):
         raise vendor.missing("Vitis", vendor.VITIS, job.run.path("hls"))

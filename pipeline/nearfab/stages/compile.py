@@ -8,14 +8,14 @@ from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
 
 from nearfab.core.errors import DoesNotFit, GateFailed
-from nearfab.stages.run import Run
-from nearfab.stages.stage import Job, Stage
+from nearfab.runner.run import Run
+from nearfab.runner.stage import Job, Stage
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from nearfab.accelerator.plan import Plan
     from nearfab.core.network import Network
-    from nearfab.core.plan import Plan
 
 _TEST_VECTORS = 10
 
@@ -27,18 +27,18 @@ def _network(run: Run) -> Network:
 
 
 def _check(run: Run) -> None:
-    from nearfab.board.native import find_compiler
+    from nearfab.sim.native import find_compiler
 
     find_compiler()
 
 
 def _build(job: Job) -> None:
+    from nearfab.accelerator.planner import find_plan
     from nearfab.backend.convert import convert
     from nearfab.backend.rewrites import for_parser
     from nearfab.backend.vitis import write_project
-    from nearfab.board.ip_core import write_test_bench
     from nearfab.core import reference
-    from nearfab.core.plan import find_plan
+    from nearfab.sim.test_bench import write_test_bench
     from nearfab.stages.gates import check_images
 
     run, plan = job.run, None
@@ -67,12 +67,12 @@ def _record_plan(job: Job, plan: Plan) -> None:
     figures = {name: getattr(plan, name) for name in names}
     job.sections["firmware"] |= figures
     job.detail["predicted"] = figures
-    job.detail["layers"] = [vars(layer) | {"folding": dict(layer.folding)} for layer in plan.layers]
+    job.detail["layers"] = [vars(layer) for layer in plan.layers]
 
 
 def _gate(job: Job) -> None:
     from nearfab.backend.csim import simulate
-    from nearfab.board.core_sim import CoreSimulation
+    from nearfab.sim.core import CoreSimulation
     from nearfab.stages.gates import check_images
 
     run, settings = job.run, job.run.settings.firmware

@@ -1,17 +1,17 @@
 """The step before every stage: read the images once, and keep them with the run."""
 
 from nearfab.core.network import format_shape
-from nearfab.stages.folder import DATASET
-from nearfab.stages.given import signature
-from nearfab.stages.run import Run
-from nearfab.stages.stage import Job, Stage
+from nearfab.runner.folder import DATASET
+from nearfab.runner.run import Run
+from nearfab.runner.stage import Job, Stage
+from nearfab.stages.imported import signature
 
 
 def _load(run: Run) -> None:
     """As a check, so that unreadable data is refused before anything in the folder changes."""
     from nearfab.data import load_dataset
 
-    shape, outputs = signature(run) if run.is_given_trained else (None, None)
+    shape, outputs = signature(run) if run.is_imported else (None, None)
     run.dataset = load_dataset(run.settings.data, run.seed, shape, outputs)
 
 
@@ -37,7 +37,7 @@ STAGE = Stage(
             exclude={"source", "test", "validation"}, exclude_defaults=True
         ),
         run.seed,
-        run.is_given_trained and run.digest("model"),
+        run.is_imported and run.digest("model"),
     ],
     check=_load,
     build=_build,

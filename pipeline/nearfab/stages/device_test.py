@@ -5,8 +5,8 @@ import math
 
 from nearfab.core import progress
 from nearfab.core.errors import BadInput, GateFailed
-from nearfab.stages.run import Run
-from nearfab.stages.stage import Job, Stage
+from nearfab.runner.run import Run
+from nearfab.runner.stage import Job, Stage
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ def _check(run: Run) -> None:
     if run.port and run.level != "rtl":
         raise BadInput("--level chooses a simulation, so it does not go with --port.")
     if run.level == "bitstream":
-        from nearfab.board import gate_level
+        from nearfab.sim import gate_level
 
         gate_level.check_possible(run.board)
 
@@ -29,16 +29,18 @@ def _what_runs(run: Run) -> str:
         return f"the board at {run.port}"
     if run.level == "rtl":
         return "a simulated board"
-    if run.board.chip.family == "ice40":
+    from nearfab.toolchain.families import family_of
+
+    if family_of(run.board).simulated_from == "bitstream":
         return "the simulated bitstream"
     return "the simulated netlist (as synthesised, before routing)"
 
 
 def _gate(job: Job) -> None:
-    from nearfab.board.connect import open_device
     from nearfab.board.driver import DeviceError
     from nearfab.core import reference
     from nearfab.core.onnx import read_onnx
+    from nearfab.sim.connect import open_device
     from nearfab.stages.gates import check_images, mismatches
 
     run, settings = job.run, job.run.settings.device

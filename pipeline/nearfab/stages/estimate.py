@@ -3,7 +3,7 @@
 import logging
 
 from nearfab.core.errors import GateFailed
-from nearfab.stages.stage import Job, Stage
+from nearfab.runner.stage import Job, Stage
 
 log = logging.getLogger(__name__)
 

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import math
-import shlex
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.settings.train import TrainSettings
+from nearfab.runner.stage import Job, Stage
 from nearfab.stages import train
-from nearfab.stages.stage import Job, Stage
+from nearfab.stages.accuracy_gate import check_scaling, judge
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
-    from nearfab.core.network import Network, Shape
-    from nearfab.core.settings import Settings
-    from nearfab.stages.run import Run
+    from nearfab.runner.run import Run
 
 OUTPUT = "frozen.onnx"
 TOLERANCE = 2e-4
@@ -26,16 +21,6 @@ TOLERANCE = 2e-4
 _COMPARED_IMAGES = 1_000
 _COMPARED_VALUES = 1 << 22
 """Fewer images are compared when they are large."""
-_HINT_IMAGES = 1_000
-_HINT_GAIN = {False: 0.02, True: 0.1}
-"""How much better another scaling must do, by whether the user stated one."""
-
-
-def read_model(path: Path, settings: Settings, shape: Shape | None = None) -> Network:
-    """A model that the user trained, float or quantized, as a function of raw pixels."""
-    from nearfab.nn.imported import read_scaled
-
-    return read_scaled(path, settings.train, shape)
 
 
 def build(job: Job) -> None:
@@ -72,48 +57,23 @@ def gate(job: Job) -> None:
     job.figures["largest_difference"] = error
     test, validation = run.dataset.test, run.dataset.validation
     logits = onnx_outputs(frozen, validation.images)
-    if run.is_given_trained:
+    if run.is_imported:
         check_scaling(run, logits)
     advice = "Check train.scaling, and that data.classes has the order of the model's outputs."
-    train.judge(job, onnx_outputs(frozen, test.images), logits, advice)
-
-
-def check_scaling(run: Run, logits: NDArray[Any]) -> None:
-    """Given a user's model's validation logits, fails if a usual scaling does clearly better."""
-    from nearfab.core import reference
-    from nearfab.nn.imported import read_scaled
-    from nearfab.nn.scaling import usual_scalings
-    from nearfab.stages.gates import accuracy, check_images, compare
-
-    split, stated = run.dataset.validation, run.settings.train.scaling
-    _, some = check_images(split, _HINT_IMAGES)
-    images, labels, logits = split.images[some], split.labels[some], logits[some]
-    trials = []
-    for usual in usual_scalings(run.dataset.train.images):
-        with suppress(BadInput):  # A quantized model cannot take every scaling exactly.
-            network = read_scaled(_source(run), TrainSettings(**usual), run.dataset.shape)
-            trials.append((usual, reference.logits(network, images)))
-    usual, better = max(trials, key=lambda trial: accuracy(trial[1], labels), default=({}, logits))
-    if compare(better, logits, labels).exceeds(_HINT_GAIN[stated is not None]):
-        flags = (shlex.quote(f"train.{name}={value}") for name, value in usual.items())
-        raise GateFailed(
-            f"Validation accuracy is {accuracy(logits, labels):.1%} with train.scaling = "
-            f"{stated or 'raw'!r}, but {accuracy(better, labels):.1%} with another usual scaling. "
-            f"If the model was trained on that one, add --set {' --set '.join(flags)}"
-        )
+    judge(job, onnx_outputs(frozen, test.images), logits, advice)
 
 
 def _source(run: Run) -> Path:
-    return run.model_file if run.model_file and run.is_given_trained else run.path(train.OUTPUT)
+    return run.model_file if run.model_file and run.is_imported else run.path(train.OUTPUT)
 
 
 def _settings(run: Run) -> TrainSettings:
     """A model that nearfab trained takes raw pixels, whatever scaling is set."""
-    return run.settings.train if run.is_given_trained else TrainSettings()
+    return run.settings.train if run.is_imported else TrainSettings()
 
 
 def _depends(run: Run) -> object:
-    source = run.digest("model" if run.is_given_trained else train.OUTPUT)
+    source = run.digest("model" if run.is_imported else train.OUTPUT)
     return [source, _settings(run), run.digest("dataset")]
 
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 from nearfab.core.errors import BadInput, DoesNotFit, GateFailed
 from nearfab.core.settings.firmware import FirmwareSettings
-from nearfab.stages.stage import Job, Stage
+from nearfab.runner.stage import Job, Stage
 
 if TYPE_CHECKING:
     from nearfab.core.network import Network
-    from nearfab.nn.quantize.study import Study
-    from nearfab.nn.quantize.target import Target
-    from nearfab.nn.quantize.widths import Widths
-    from nearfab.stages.run import Run
+    from nearfab.quantize.calibration_set import CalibrationSet
+    from nearfab.quantize.target import Target
+    from nearfab.quantize.widths import Widths
+    from nearfab.runner.run import Run
 
 OUTPUT = "quantized.onnx"
 _EXPECTED = "validation.npy"
@@ -30,7 +30,7 @@ _DRIFT_TOLERANCE, _LEAST_DRIFT_LIMIT = 3.0, 0.1
 class _Judge:
     """The accuracy gate, which `build` consults too."""
 
-    study: Study
+    calibration_set: CalibrationSet
     max_loss: float
     min_accuracy: float
 
@@ -38,15 +38,15 @@ class _Judge:
     def float_accuracy(self) -> float:
         from nearfab.stages.gates import accuracy
 
-        return accuracy(self.study.logits, self.study.dataset.validation.labels)
+        return accuracy(self.calibration_set.logits, self.calibration_set.dataset.validation.labels)
 
     def objection(self, network: Network) -> str:
         from nearfab.core import reference
         from nearfab.stages.gates import accuracy, compare
 
-        split, before = self.study.dataset.validation, self.float_accuracy
+        split, before = self.calibration_set.dataset.validation, self.float_accuracy
         logits = reference.logits(network, split.images)
-        change = compare(self.study.logits, logits, split.labels)
+        change = compare(self.calibration_set.logits, logits, split.labels)
         after = accuracy(logits, split.labels)
         if change.exceeds(self.max_loss / 100):
             return (
@@ -56,7 +56,9 @@ class _Judge:
         if after < self.min_accuracy:
             return f"Validation accuracy is {after:.2%}, short of {self.min_accuracy:.2%}."
         limit = max(self.max_loss * _DRIFT_TOLERANCE, _LEAST_DRIFT_LIMIT)
-        if (1 - before) * len(split) < _FEW_ERRORS and (drift := self.study.drift(network)) > limit:
+        if (1 - before) * len(split) < _FEW_ERRORS and (
+            drift := self.calibration_set.drift(network)
+        ) > limit:
             return (
                 f"The validation split has too few errors to show a loss, but the logits drift by "
                 f"{drift:.2f} point, and the limit is {limit:.2g}."
@@ -69,14 +71,14 @@ def check(run: Run) -> None:
     if run.model_kind != "recipe":
         return
     from nearfab.core.settings.quantize import MIN_BITS
-    from nearfab.nn.quantize import cuts
-    from nearfab.nn.quantize.widths import tensors
+    from nearfab.quantize import pruning_policy
+    from nearfab.quantize.widths import tensors
 
     network = run.recipe.network(run.dataset.shape, len(run.dataset.classes))
     fixed, target = _fixed_widths(run, network), _target(run)
     if not target.frames_per_second and math.isinf(target.weight_bytes):
         return
-    smallest = cuts.smallest(network, run.settings.quantize, fixed)
+    smallest = pruning_policy.smallest(network, run.settings.quantize, fixed)
     limit = target.forecast(smallest, dict.fromkeys(tensors(network), MIN_BITS) | fixed)
     if missed := target.missed(limit):
         raise DoesNotFit(
@@ -90,25 +92,30 @@ def build(job: Job) -> None:
 
     from nearfab.core import reference
     from nearfab.core.onnx import write_onnx
-    from nearfab.nn.quantize.compress import Compression
-    from nearfab.nn.quantize.figures import attempt_figures, layer_figures
+    from nearfab.quantize.compress import Compression
+    from nearfab.quantize.statistics import attempt_figures, layer_figures
 
     run, settings = job.run, job.run.settings.quantize
     judge = _judge(run)
-    study, headroom = judge.study, 100 * (judge.float_accuracy - judge.min_accuracy)
+    calibration_set, headroom = (
+        judge.calibration_set,
+        100 * (judge.float_accuracy - judge.min_accuracy),
+    )
     if headroom < 0:
         raise GateFailed(
             f"The frozen model gets {judge.float_accuracy:.2%} of the validation images, short of "
             f"quantize.min_accuracy, {judge.min_accuracy:.2%}. Ask for that, train for longer or "
             "use a larger network."
         )
-    fixed, allowed = _fixed_widths(run, study.network), min(settings.max_loss, headroom)
-    compression = Compression(study, settings, fixed, _target(run), allowed, judge.objection)
+    fixed, allowed = _fixed_widths(run, calibration_set.network), min(settings.max_loss, headroom)
+    compression = Compression(
+        calibration_set, settings, fixed, _target(run), allowed, judge.objection
+    )
     best = compression.run()
     write_onnx(best.network, job.out / OUTPUT)
     np.save(job.work / _EXPECTED, reference.logits(best.network, run.dataset.validation.images))
 
-    probes = study.probes[:_FIGURE_IMAGES]
+    probes = calibration_set.probes[:_FIGURE_IMAGES]
     job.figures |= {"method": "training" if best.trained else "post-training", "drift": best.drift}
     job.detail |= {
         "layers": layer_figures(best, compression.search.sensitivity, probes),
@@ -152,15 +159,15 @@ def gate(job: Job) -> None:
 
 def _judge(run: Run) -> _Judge:
     from nearfab.core.onnx import read_onnx
-    from nearfab.nn.quantize.study import Study
     from nearfab.nn.schedule import with_defaults
+    from nearfab.quantize.calibration_set import CalibrationSet
 
-    method = (
-        run.settings.train if run.is_given_trained else run.settings.train.over(run.recipe.train)
-    )
+    method = run.settings.train if run.is_imported else run.settings.train.over(run.recipe.train)
     network, settings = read_onnx(run.path("frozen.onnx")), run.settings.quantize
-    study = Study(network, run.dataset, with_defaults(method, run.dataset.train), run.seed)
-    return _Judge(study, settings.max_loss, settings.min_accuracy or 0.0)
+    calibration_set = CalibrationSet(
+        network, run.dataset, with_defaults(method, run.dataset.train), run.seed
+    )
+    return _Judge(calibration_set, settings.max_loss, settings.min_accuracy or 0.0)
 
 
 def _rate(run: Run) -> float:
@@ -174,7 +181,7 @@ def _limits(run: Run) -> FirmwareSettings:
 
 
 def _target(run: Run) -> Target:
-    from nearfab.nn.quantize.target import Target
+    from nearfab.quantize.target import Target
 
     chip = None if run.board.hls_only else run.board.chip
     return Target(
@@ -183,7 +190,7 @@ def _target(run: Run) -> Target:
 
 
 def _recipe_widths(run: Run) -> tuple[dict[str, int], dict[str, int]]:
-    if run.is_given_trained:
+    if run.is_imported:
         return {}, {}
     recipe = run.recipe
     return recipe.weight_bits, recipe.activation_bits
@@ -191,8 +198,8 @@ def _recipe_widths(run: Run) -> tuple[dict[str, int], dict[str, int]]:
 
 def _fixed_widths(run: Run, network: Network) -> Widths:
     """A setting for one layer comes first, then one for all layers, then the recipe."""
-    from nearfab.nn.quantize.pruning import can_lose_channels
-    from nearfab.nn.quantize.widths import Tensor, tensors
+    from nearfab.quantize.pruning import can_lose_channels
+    from nearfab.quantize.widths import Tensor, tensors
 
     settings, every = run.settings.quantize, tensors(network)
     weighted = [tensor.layer for tensor in every if tensor.kind == "weight"]

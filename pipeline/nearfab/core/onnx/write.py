@@ -7,7 +7,7 @@ qonnx's `ChangeBatchSize` changes that.
 
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, assert_never
 
 import numpy as np
 import onnx
@@ -85,7 +85,7 @@ class _Writer:
             case Add():
                 terms = map(self._planes, layer.inputs)
                 return reduce(lambda total, term: graph.node("Add", name, [total, term]), terms)
-        raise TypeError(f"No ONNX form for {type(layer).__name__}")
+        assert_never(layer)
 
     def _parameter(self, name: str, values: NDArray[np.floating]) -> str:
         if self.network.input_format:

@@ -24,7 +24,7 @@ class Settings(Section):
     device: DeviceSettings = DeviceSettings()
 
 
-class Choice(Settings):
+class Config(Settings):
     """All that a config file or --set can say."""
 
     model: str = Field("estimate", min_length=1)
@@ -39,7 +39,7 @@ def require_known(tree: dict[str, Any], source: str) -> None:
     """Refuses an unknown name, and looks for the one that was meant in every section."""
     sections = {name: type(section) for name, section in Settings()}
     known = [f"{name}.{field}" for name, kind in sections.items() for field in kind.model_fields]
-    known += [name for name in Choice.model_fields if name not in sections]
+    known += [name for name in Config.model_fields if name not in sections]
     for key, value in tree.items():
         if key in sections and not isinstance(value, dict):
             raise BadInput(f"{source}: {key} is a section; its settings are {key}.NAME.")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nearfab.core.settings import Choice
+from nearfab.core.settings import Config
 
 INTRODUCTION = """\
 # Settings
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 
 
 def entries() -> Iterator[Entry]:
-    schema = Choice.model_json_schema()
+    schema = Config.model_json_schema()
 
     def resolved(field: dict[str, Any]) -> dict[str, Any]:
         return schema["$defs"].get(field.get("$ref", "").rpartition("/")[2], {}) | field

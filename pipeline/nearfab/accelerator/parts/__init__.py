@@ -1,0 +1,1 @@
+"""Gateware that both accelerators are built from."""

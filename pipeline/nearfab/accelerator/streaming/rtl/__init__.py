@@ -1,0 +1,1 @@
+"""An Amaranth component for each of a plan's nodes."""

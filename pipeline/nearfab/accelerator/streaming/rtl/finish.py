@@ -1,0 +1,83 @@
+"""What happens to each value on its own: a mean's division, activation, rounding and clamping."""
+
+from typing import TypeVar
+
+from amaranth.hdl import Const, Module, Mux, Signal, Value, signed
+
+from nearfab.accelerator.parts.arithmetic import Term, add_up, aligned, delay_valid, register, times
+from nearfab.accelerator.streaming.nodes import Divide, Finish, Node
+from nearfab.accelerator.streaming.rtl.flow import Piece, lanes_of
+from nearfab.core.integer import Span
+
+U = TypeVar("U", bound=Node)
+
+
+class _EachLane(Piece[U]):
+    def elaborate(self, platform: None) -> Module:
+        m = Module()
+        values = lanes_of(self.node.takes, self.i.data)
+        for value, result in zip(values, lanes_of(self.node.gives, self.o.data), strict=True):
+            term = self._lane(m, Term(value, self.node.takes.span))
+            m.d.comb += result.eq(term.value)
+        assert term.time <= self.node.latency, "the timing model would size stores too small"
+        m.d.comb += self.o.valid.eq(delay_valid(m, self.i.valid, term.time))
+        return m
+
+    def _lane(self, m: Module, term: Term) -> Term:
+        raise NotImplementedError
+
+
+class Divider(_EachLane[Divide]):
+    def _lane(self, m: Module, term: Term) -> Term:
+        pool = self.node.pool
+        offset = [Term(Const(pool.offset), Span(0, pool.offset))] if pool.offset else []
+        scaled = add_up(m, times(term, pool.multiplier) + offset)
+        return Term(scaled.value.shift_right(pool.drop), self.node.gives.span, scaled.time)
+
+
+class Finisher(_EachLane[Finish]):
+    def _lane(self, m: Module, term: Term) -> Term:
+        if self.node.leaks and term.span.signed:
+            term = self._leak(m, term)
+        elif self.node.leaks:
+            term = add_up(m, times(term, self.node.tail.positive_gain))
+        return self._clamp(m, self._round(m, term))
+
+    def _leak(self, m: Module, term: Term) -> Term:
+        tail = self.node.tail
+        (leaked, value), time = aligned(m, [add_up(m, times(term, tail.negative_gain)), term])
+        span = term.span * tail.positive_gain
+        kept = value.shift_left(tail.positive_gain.bit_length() - 1)
+        return Term(register(m, Mux(value[-1], leaked, kept), span), span, time + 1)
+
+    def _round(self, m: Module, term: Term) -> Term:
+        shift = self.node.tail.shift
+        if shift <= 0:
+            return Term(term.value.shift_left(-shift), term.span * (1 << -shift), term.time)
+        value = Signal(signed(max(term.span.signed_bits, shift + 1)))
+        m.d.comb += value.eq(term.value)
+        span = Span(term.span.low >> shift, term.span.high >> shift)
+        if not self.node.tail.rounds_to_even:
+            return Term(value.shift_right(shift), span, term.time)
+        up = value[shift - 1] & (value[: shift - 1].any() | value[shift])
+        span += Span(0, 1)
+        return Term(register(m, value.shift_right(shift) + up, span), span, term.time + 1)
+
+    def _clamp(self, m: Module, term: Term) -> Term:
+        span, value = self.node.gives.span, term.value
+        clamped = value
+        if term.span.high > span.high:
+            clamped = Mux(_above(value, span.high), span.high, clamped)
+        if term.span.low < span.low:
+            clamped = Mux(
+                value[-1] if span.low == 0 else _above(~value, ~span.low), span.low, clamped
+            )
+        return term if clamped is value else Term(register(m, clamped, span), span, term.time + 1)
+
+
+def _above(value: Value, bound: int) -> Value:
+    """`bound` is not negative. When it is all ones, no carry chain is needed."""
+    if bound & bound + 1:
+        return value > bound
+    higher = value[bound.bit_length() :].any()
+    return higher & ~value[-1] if value.shape().signed else higher

@@ -1,0 +1,124 @@
+"""The serial protocol's constants and packets, for host and gateware alike (docs/protocol.md).
+
+Deployment bundles carry this module, so it imports nothing outside the standard library.
+"""
+
+import binascii
+import json
+import math
+import re
+from dataclasses import asdict, dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Self
+
+from nearfab.core.errors import BadInput
+
+FORMAT = 1
+DEVICE_FILE = "device.json"
+
+# Four neighbours, so that gateware tests six bits; and far from the greys of flat backgrounds.
+END = 0xD4
+ESCAPE = 0xD5
+CREDIT = 0xD6
+RESET = 0xD7
+ESCAPE_FLIP = 0x20
+
+BITS_PER_BYTE = 10
+CRC_START = 0xFFFF
+FRAMING_BYTES = 4
+NUMBER_BITS = 6
+NUMBERS = 1 << NUMBER_BITS
+DESIGN_BYTES = 8
+TIMER_BYTES = 4
+CREDITS_PER_BUFFER = 16
+
+# 0xFF has one falling edge, so a receiver that has lost the byte boundaries finds them again.
+RESTART = bytes([0xFF, 0xFF, RESET])
+
+_RESERVED = re.compile(b"[%c-%c]" % (END, RESET))
+_ESCAPED = re.compile(b"%c(.)" % ESCAPE, re.S)
+
+
+def baud_step(baud: int, clock_mhz: float, step_bits: int) -> int:
+    """The fraction of a bit that passes in a cycle."""
+    return round(baud / (clock_mhz * 1e6) * 2**step_bits)
+
+
+class Kind(IntEnum):
+    IMAGE = 0
+    IDENTIFY = 2
+    BURST = 3
+
+
+@dataclass(frozen=True)
+class Packet:
+    kind: int
+    number: int
+    payload: bytes = b""
+
+    def encode(self) -> bytes:
+        body = bytes([self.kind << NUMBER_BITS | self.number]) + self.payload
+        body += binascii.crc_hqx(body, CRC_START).to_bytes(2, "big")
+        escaped = _RESERVED.sub(lambda byte: bytes([ESCAPE, byte[0][0] ^ ESCAPE_FLIP]), body)
+        return escaped + bytes([END])
+
+    @classmethod
+    def decode(cls, wire: bytes) -> Self | None:
+        """From the bytes before an END. None if they are damaged."""
+        body = _ESCAPED.sub(lambda pair: bytes([pair[1][0] ^ ESCAPE_FLIP]), wire)
+        if len(body) < FRAMING_BYTES - 1 or binascii.crc_hqx(body, CRC_START):
+            return None
+        return cls(body[0] >> NUMBER_BITS, body[0] % NUMBERS, body[1:-2])
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    """All that a host must know about a bitstream. It is kept beside it, as device.json."""
+
+    format: int = FORMAT
+    design: str
+    """The hash that the device must identify itself by, in hexadecimal."""
+    board: str
+    baud: int
+    clock_mhz: float
+    buffer_bytes: int
+    shape: tuple[int, int, int]
+    sample_bytes: int
+    classes: int
+    logit_bytes: int
+    logit_exponent: int
+    latency_cycles: int = 0
+    """Lengthens the driver's timeout for a slow core. 0 is unknown."""
+
+    @property
+    def image_bytes(self) -> int:
+        return math.prod(self.shape) * self.sample_bytes
+
+    @property
+    def credit_bytes(self) -> int:
+        return self.buffer_bytes // CREDITS_PER_BUFFER
+
+    @property
+    def window_bytes(self) -> int:
+        """How far a host may send ahead of what the device has taken from its buffer."""
+        return self.buffer_bytes - self.credit_bytes
+
+    @property
+    def link_frames_per_second(self) -> float:
+        """The most that the wire can carry, in its busier direction."""
+        packet = max(self.image_bytes, self.classes * self.logit_bytes) + FRAMING_BYTES
+        return self.baud / BITS_PER_BYTE / packet
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self), indent=2) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            values = json.loads(path.read_bytes())
+            if values["format"] != FORMAT:
+                raise ValueError(f"its format is {values['format']}, not {FORMAT}")
+            return cls(**values | {"shape": tuple(values["shape"])})
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise BadInput(f"Cannot read {path}: {error}") from None

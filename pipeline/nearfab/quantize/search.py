@@ -1,0 +1,147 @@
+"""Chooses every tensor's width, from its sensitivity and the planner's costs.
+
+The planner's costs move in jumps, which a search cannot follow a bit at a time. So its smooth
+trends for logic and for memory each order the possible narrowings into a ladder, and the
+planner judges rungs of those ladders.
+"""
+
+import math
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+
+from nearfab.accelerator.planner import trend
+from nearfab.core.network import INPUT, PIXELS, Network
+from nearfab.core.settings.quantize import MAX_BITS, MIN_BITS
+from nearfab.quantize.sensitivity import Sensitivity, predicted_drift
+from nearfab.quantize.target import Cost, Target
+from nearfab.quantize.widths import Tensor, Widths
+
+_LOGIC_SHARES = (0.95, 0.7, 0.3, 0.02)
+"""One ladder for each: how much logic counts against memory."""
+_BYTES_WORTH = 0.5
+"""Halving the weights is worth as much as 2**this times the frame rate."""
+_REFUND_TRIES = 12
+
+
+@dataclass(frozen=True)
+class Allocation:
+    widths: Widths
+    drift: float
+    """Predicted, without any training."""
+    cost: Cost
+
+    @property
+    def merit(self) -> float:
+        return max(self.cost.rate, 1.0) / self.cost.weight_bytes**_BYTES_WORTH
+
+
+class Search:
+    def __init__(
+        self, network: Network, sensitivity: Sensitivity, fixed: Widths, target: Target
+    ) -> None:
+        self.network, self.sensitivity, self.target = network, sensitivity, target
+        self._fixed = {tensor: fixed[tensor] for tensor in sensitivity if tensor in fixed}
+        self._free = [tensor for tensor in sensitivity if tensor not in fixed]
+        self._choices: dict[tuple[int, ...], Allocation] = {}
+        self._convs = {conv.name: conv for conv in network.convs}
+        # The tensor whose width each map has: a max-pool passes on its input's.
+        self._source = {INPUT: Tensor(INPUT, "activation")}
+        for layer in network.layers:
+            own = Tensor(layer.name, "activation")
+            self._source[layer.name] = own if own in sensitivity else self._source[layer.inputs[0]]
+        self._ladders = [self._ladder(share) for share in _LOGIC_SHARES]
+
+    def uniform(self, bits: int) -> Allocation:
+        return self._choice(dict.fromkeys(self._free, bits) | self._fixed)
+
+    def within(self, budget: float) -> Allocation:
+        """The fastest and smallest choice whose drift is within `budget`, whatever the goals."""
+        rungs = [ladder[self._last_within(ladder, budget)] for ladder in self._ladders]
+        return max(map(self._choice, rungs), key=lambda choice: choice.merit)
+
+    def choose(self, budget: float) -> Allocation | None:
+        """The best choice that meets the goals: within `budget`, or else as near as can be."""
+        found = []
+        for ladder in self._ladders:
+            rungs = ladder[self._last_within(ladder, budget) :]
+            first = 0 if self._meets(rungs[0]) else bisect_left(rungs, True, key=self._meets)
+            found += [self._choice(widths) for widths in rungs[first : first + 1]]
+        if not found:
+            return None
+        best = min(found, key=lambda choice: (max(choice.drift, budget), -choice.merit))
+        return self._refund(best)
+
+    def _refund(self, choice: Allocation) -> Allocation:
+        """Gives bits back, to the most sensitive tensors first, wherever they cost nothing."""
+        most_bytes = self.target.weight_bytes
+        if math.isinf(most_bytes):
+            most_bytes = choice.cost.weight_bytes * 1.03
+        tensors, rate = list(self._free), choice.cost.rate
+        for _ in range(_REFUND_TRIES):
+            widths = choice.widths
+            drifts = {t: self.sensitivity[t][widths[t]] for t in tensors if widths[t] < MAX_BITS}
+            if not drifts or max(drifts.values()) < choice.drift / (4 * len(widths)):
+                break
+            worst = max(drifts, key=drifts.__getitem__)
+            wider = self._choice(widths | {worst: widths[worst] + 1})
+            if wider.cost.rate >= rate and wider.cost.weight_bytes <= most_bytes:
+                choice = wider
+            else:
+                tensors.remove(worst)
+        return choice
+
+    def _meets(self, widths: Widths) -> bool:
+        return not self.target.missed(self._choice(widths).cost)
+
+    def _choice(self, widths: Widths) -> Allocation:
+        key = tuple(widths[tensor] for tensor in self.sensitivity)
+        if key not in self._choices:
+            cost = self.target.forecast(self.network, widths)
+            self._choices[key] = Allocation(widths, self._drift(widths), cost)
+        return self._choices[key]
+
+    def _drift(self, widths: Widths) -> float:
+        return predicted_drift(self.sensitivity, widths)
+
+    def _last_within(self, ladder: list[Widths], budget: float) -> int:
+        return max(bisect_right(ladder, budget, key=self._drift) - 1, 0)
+
+    def _ladder(self, logic_share: float) -> list[Widths]:
+        """From the widest to the narrowest, each rung saving the most for the drift it adds."""
+        typical = dict.fromkeys(self.sensitivity, 5)
+        convs = self.network.convs
+        logic, memory = map(sum, zip(*(self._usage(c.name, typical) for c in convs), strict=True))
+        touched = {
+            tensor: [
+                conv.name
+                for conv in convs
+                if tensor in (Tensor(conv.name, "weight"), self._source[conv.inputs[0]])
+            ]
+            for tensor in self._free
+        }
+
+        def price(tensor: Tensor, widths: Widths) -> float:
+            usages = [self._usage(name, widths) for name in touched[tensor]]
+            shares = (logic_share * a / logic + (1 - logic_share) * b / memory for a, b in usages)
+            # A map that no conv reads still passes through adders and queues.
+            return sum(shares) + 1e-4 * widths[tensor]
+
+        def worth(move: tuple[Tensor, int]) -> float:
+            (tensor, bits), widths = move, ladder[-1]
+            harm = self.sensitivity[tensor][bits] - self.sensitivity[tensor][widths[tensor]]
+            return (price(tensor, widths) - price(tensor, widths | {tensor: bits})) / harm
+
+        ladder = [dict.fromkeys(self._free, MAX_BITS) | self._fixed]
+        while moves := [
+            (tensor, bits)
+            for tensor in self._free
+            for bits in range(max(ladder[-1][tensor] - 2, MIN_BITS), ladder[-1][tensor])
+        ]:
+            tensor, _ = max(moves, key=worth)
+            ladder.append(ladder[-1] | {tensor: ladder[-1][tensor] - 1})
+        return ladder
+
+    def _usage(self, name: str, widths: Widths) -> tuple[float, float]:
+        conv = self._convs[name]
+        value = widths.get(self._source[conv.inputs[0]], PIXELS.bits)
+        return trend(self.network, conv, widths[Tensor(name, "weight")], value)

@@ -1,0 +1,1 @@
+"""Run folders, and running whatever stages are missing or stale. It names no stage."""

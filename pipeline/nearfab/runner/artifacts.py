@@ -1,0 +1,60 @@
+"""Handing out what a run has made, without running any stage."""
+
+from pathlib import Path
+
+from nearfab.core.board import Board, load_board
+from nearfab.core.errors import BadInput
+from nearfab.runner.folder import DATASET, RunFolder
+from nearfab.runner.hashing import file_digest
+from nearfab.runner.options import RememberedOptions
+from nearfab.runner.result import existing
+
+PREPARATION = f"{DATASET}/preparation.json"
+_MAKERS = {
+    "frozen.onnx": "freeze",
+    "quantized.onnx": "quantize",
+    "hls": "compile",
+    "rtl": "compile",
+    "bitstream": "bitstream",
+}
+
+
+def output(folder: RunFolder, name: str) -> Path:
+    """An output that passed its gate, and is still as it was then."""
+    record = folder.maker(name)
+    if not record or not folder.is_whole(record):
+        raise BadInput(f"{folder.root} has no {name}; `nearfab {_MAKERS[name]}` makes it.")
+    folder.require_unchanged(record)
+    return folder.root / name
+
+
+def bitstream(out: Path) -> tuple[Path, Board]:
+    folder = existing(out)
+    return output(folder, "bitstream"), board_as_built(folder)
+
+
+def bundle(out: Path, destination: Path) -> Path:
+    from nearfab.board.bundle import write_bundle
+
+    folder = existing(out)
+    for name in ("rtl", "bitstream"):
+        output(folder, name)
+    board = board_as_built(folder)
+    return write_bundle(folder.root, board, folder.root / PREPARATION, classes(folder), destination)
+
+
+def classes(folder: RunFolder) -> list[str]:
+    record = folder.record("data")
+    assert record, "every output follows from the data"
+    return record.sections["data"]["classes"]
+
+
+def board_as_built(folder: RunFolder) -> Board:
+    remembered = RememberedOptions.of(folder)
+    named, copy = Path(remembered.parse().board), remembered.copies.get("board")
+    if not copy:
+        return load_board(named)
+    kept = folder.private / "inputs" / copy
+    if named.is_file() and file_digest(named) != file_digest(kept):
+        raise BadInput(f"{named} has changed since this run was built. Run `nearfab run` first.")
+    return load_board(kept)

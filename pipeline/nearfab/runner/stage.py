@@ -1,0 +1,90 @@
+"""What a stage is. Each stages/<name>.py defines one, as STAGE.
+
+Heavy libraries are imported inside `build`, `gate` and `check`, never by the module or `depends`:
+a run with nothing to do imports every stage and calls every `depends`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nearfab.core.errors import GateFailed
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from nearfab.runner.run import Run
+
+
+@dataclass
+class Job:
+    """One execution of a stage. What it has recorded reaches the report even if it then fails."""
+
+    run: Run
+    out: Path
+    """An empty folder to write the outputs in. They enter the run folder once the gate passes."""
+    work: Path
+    """Scratch space and checkpoints. It outlives a kill or a failure, for the same inputs only."""
+    logs: Path
+    """The folder for tools' logs. Anything printed, by any library, is already sent there."""
+    summary: str = ""
+    """A few words for the terminal and the page, beside the accuracy: "21,840 weights"."""
+    figures: dict[str, Any] = field(default_factory=dict)
+    """The stage's entry in report.json. The runner adds the verdict, the times and the memory."""
+    sections: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Entries for report.json's "network", "firmware" or "device". Later stages' entries win."""
+    detail: dict[str, Any] = field(default_factory=dict)
+    """What only report.html shows. Like the rest, it is JSON, and may hold NumPy values."""
+
+    def score(self, logits: NDArray[Any], indices: NDArray[np.intp] | None = None) -> None:
+        """Record the accuracy of logits for the whole test split, or for `indices` of it."""
+        from nearfab.stages.gates import accuracy
+
+        labels = self.run.dataset.test.labels
+        labels = labels if indices is None else labels[indices]
+        self.figures |= {"accuracy": accuracy(logits, labels), "images": len(labels)}
+        if indices is None:
+            self.detail["predictions"] = logits.argmax(axis=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    name: str
+    outputs: tuple[str, ...]
+    """The files and folders that `build` may write in `job.out`."""
+    depends: Callable[[Run], object]
+    """Everything that the result follows from; the stage is stale when any of it changes.
+
+    JSON values, Sections and `run.digest(...)`s, nested freely. A Path counts by its content.
+    """
+    build: Callable[[Job], None]
+    gate: Callable[[Job], None]
+    """Judges the files in `job.out`, as read back from disk, and raises GateFailed.
+
+    The message holds the figures and what to try; the runner puts the stage's name before it.
+    """
+    check: Callable[[Run], None] = lambda run: None
+    """Raises BadInput, before any stage runs, if this one is sure to fail.
+
+    That refuses a command which asks for this stage, and is a warning for one that stops earlier.
+    No stage's outputs exist yet.
+    """
+    tools: tuple[str, ...] = ()
+    """Python distributions whose versions the result depends on, besides nearfab's own."""
+    revision: int = 1
+    """Raise it when a change to the code makes results that already exist wrong."""
+
+
+class Replan(GateFailed):
+    """The design missed, but may not if it is compiled for less of the chip or a slower clock."""
+
+    def __init__(
+        self, message: str, logic_share: float | None = None, clock_mhz: float | None = None
+    ) -> None:
+        super().__init__(message)
+        changes = {"logic_share": logic_share, "clock_mhz": clock_mhz}
+        self.changes = {name: float(value) for name, value in changes.items() if value}

@@ -1,0 +1,1 @@
+"""Simulation of a core, of a whole board, and of what was built."""

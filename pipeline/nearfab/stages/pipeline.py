@@ -1,0 +1,46 @@
+"""Which stages a run goes through."""
+
+import importlib
+from dataclasses import replace
+from typing import Literal, get_args
+
+from nearfab.runner.run import Run
+from nearfab.runner.stage import Stage
+from nearfab.stages import data, imported
+from nearfab.stages.hardware_gate import check_hardware
+
+StageName = Literal[
+    "estimate", "train", "freeze", "quantize", "compile", "bitstream", "device-test"
+]
+STAGE_NAMES: tuple[StageName, ...] = get_args(StageName)
+_ENTRY = {"estimate": 0, "recipe": 1, "keras": 2, "onnx": 2, "qonnx": 3}
+
+
+def position(name: str) -> int:
+    """Steps that only prepare, and have no entry in the report, come before every stage."""
+    return STAGE_NAMES.index(name) if name in STAGE_NAMES else -1
+
+
+def stages_of(run: Run) -> list[Stage]:
+    steps = [data.STAGE]
+    if run.model_kind == "recipe" and not run.architecture_is_users:
+        steps.append(imported.RECIPE)
+    last = position("bitstream") if run.board.hls_only else len(STAGE_NAMES)
+    for name in STAGE_NAMES[_ENTRY[run.model_kind] : last + 1]:
+        steps.append(_quantize(run) if name == "quantize" else _stage(name))
+    return steps
+
+
+def _stage(name: str) -> Stage:
+    return importlib.import_module(f"nearfab.stages.{name.replace('-', '_')}").STAGE
+
+
+def _quantize(run: Run) -> Stage:
+    """Hardware begins here, so this is where a model that cannot be built is turned away."""
+    stage = imported.QONNX if run.model_kind == "qonnx" else _stage("quantize")
+
+    def check(run: Run) -> None:
+        check_hardware(run)
+        stage.check(run)
+
+    return replace(stage, check=check)

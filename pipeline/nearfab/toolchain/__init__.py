@@ -1,0 +1,1 @@
+"""Yosys, nextpnr and the loaders, and what differs between FPGA families."""

@@ -1,0 +1,111 @@
+"""Lattice ECP5."""
+
+import json
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import ClassVar
+
+from amaranth import Const, Instance, Module, Signal
+
+from nearfab.toolchain import tools
+from nearfab.toolchain.families.base import ROUTED, OpenFamily, Pll, Resources, step_cells
+from nearfab.toolchain.families.fabric import DSP_OPERAND, Fabric
+
+_UNUSED_PLL_INPUTS = ("RST", "STDBY", "PHASESEL0", "PHASESEL1", "PLLWAKESYNC", "ENCLKOP")
+
+
+class Ecp5(OpenFamily):
+    fabric = Fabric()
+    part_fields = ("package", "speed")
+    simulated_from = "netlist"
+    bitstream = "top.bit"
+    constraints_file = "top.lpf"
+    nextpnr = tools.NEXTPNR_ECP5
+    packer = tools.ECPPACK
+    lut_cell = ("LUT4", "INIT", ("A", "B", "C", "D"), "Z")
+    further_outputs: ClassVar = {"--textcfg": ".config"}
+
+    def plls(self) -> Iterator[Pll]:
+        # CLKOP closes the loop and CLKOS is the clock, which gives far finer steps than one output.
+        for reference, feedback, output in product(range(1, 21), range(1, 81), range(2, 81)):
+            compare = self.link.oscillator_mhz / reference
+            vco = compare * feedback
+            if 10 <= compare <= 400 and 400 <= vco <= 800:
+                dividers = {"CLKI_DIV": reference, "CLKOP_DIV": feedback, "CLKOS_DIV": output}
+                phases = {"CLKOP_CPHASE": feedback - 1, "CLKOS_CPHASE": output - 1}
+                yield Pll(vco / output, dividers | phases)
+
+    def pll_cell(self, pll: Pll, oscillator: Signal, clock: Signal, locked: Signal) -> Module:
+        m = Module()
+        feedback = Signal()
+        m.submodules.pll = Instance(
+            "EHXPLLL",
+            *(("i", name, Const(0)) for name in _UNUSED_PLL_INPUTS),
+            *(("i", name, Const(1)) for name in ("PHASEDIR", "PHASESTEP", "PHASELOADREG")),
+            # The loop filter, as Project Trellis's ecppll sets it.
+            a_ICP_CURRENT="12",
+            a_LPF_RESISTOR="8",
+            a_MFG_ENABLE_FILTEROPAMP="1",
+            a_MFG_GMCREF_SEL="2",
+            p_FEEDBK_PATH="CLKOP",
+            p_CLKFB_DIV=1,
+            p_CLKOP_ENABLE="ENABLED",
+            p_CLKOS_ENABLE="ENABLED",
+            **pll.parameters,
+            i_CLKI=oscillator,
+            i_CLKFB=feedback,
+            o_CLKOP=feedback,
+            o_CLKOS=clock,
+            o_LOCK=locked,
+        )
+        return m
+
+    def constraints(self) -> list[str]:
+        return [
+            f'LOCATE COMP "{port}" SITE "{pin}";\n'
+            f'IOBUF PORT "{port}" IO_TYPE=LVCMOS33{" PULLMODE=UP" * (port == "rx")};'
+            for port, pin in self.pins.by_port.items()
+        ]
+
+    def synthesis(self) -> list[str]:
+        # The DSP's own registers would serve too, but with every DSP in use nextpnr 0.11 never
+        # finishes routing their enables and resets.
+        return [
+            "synth_ecp5 -top top -run :coarse",
+            "proc",
+            f"setattr -set keep 1 a:{DSP_OPERAND} %ci1 t:$dff %i",
+            "synth_ecp5 -top top -run coarse:check",
+        ]
+
+    def device_arguments(self) -> list[str]:
+        part = self.part
+        return [f"--{part.device}", "--package", str(part.package), "--speed", str(part.speed)]
+
+    def constraint_arguments(self) -> list[str]:
+        return ["--lpf", self.constraints_file]
+
+    def resources(self, used: Mapping[str, int]) -> Resources:
+        return Resources(used["TRELLIS_COMB"], used["MULT18X18D"], used["DP16KD"])
+
+    def pack(self, folder: Path, pll: Pll, step: Const) -> None:
+        # This edits the configuration itself. Reading a routed netlist back, nextpnr-ecp5 silently
+        # forgets which inputs of a DSP are tied low.
+        path = folder / "routed.config"
+        config = path.read_text()
+        for name, value in pll.dividers.items():
+            config = _with_word(config, "", name, f"{value - name.endswith('_DIV'):07b}")
+        for cell, table in step_cells(json.loads((folder / ROUTED).read_bytes()), step):
+            x, y, lut = cell["attributes"]["NEXTPNR_BEL"].split("/")
+            config = _with_word(config, f".tile R{y[1:]}C{x[1:]}:PLC2\n", f"{lut}.INIT", table)
+        path.write_text(config)
+        self.packer.run(["--compress", path.name, self.bitstream], folder)
+
+
+def _with_word(config: str, after: str, name: str, bits: str) -> str:
+    """Changes the first setting of that name which follows `after`."""
+    start = config.index(f"word: {name} ", config.index(after)) + len(f"word: {name} ")
+    return config[:start] + bits + config[config.index("\n", start) :]
+
+
+FAMILY = Ecp5

@@ -1,0 +1,139 @@
+"""Lattice iCE40."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path
+
+from amaranth import Cat, ClockSignal, Const, Instance, Module, Signal, Value
+
+from nearfab.toolchain import tools
+from nearfab.toolchain.families.base import ROUTED, OpenFamily, Pll, Resources
+from nearfab.toolchain.families.fabric import Fabric
+
+# The comparison frequencies, in MHz, at which the PLL's loop filter moves to its next range.
+_FILTER_STEPS = (17, 26, 44, 66, 101)
+
+
+def _dual_multiplier(m: Module, values: Value, weights: Value, signed: bool) -> Value:
+    products = Signal(32)
+    registered = ("A_REG", "B_REG", "TOP_8x8_MULT_REG", "BOT_8x8_MULT_REG")
+    unused = (
+        *("AHOLD", "BHOLD", "CHOLD", "DHOLD", "IRSTTOP", "IRSTBOT", "ORSTTOP", "ORSTBOT"),
+        *("OLOADTOP", "OLOADBOT", "ADDSUBTOP", "ADDSUBBOT", "OHOLDTOP", "OHOLDBOT"),
+    )
+    m.submodules += Instance(
+        "SB_MAC16",
+        *(("p", name, Const(1, 1)) for name in (*registered, "MODE_8x8", "B_SIGNED")),
+        *(("i", name, Const(0, 1)) for name in unused),
+        p_A_SIGNED=Const(signed, 1),
+        p_TOPOUTPUT_SELECT=Const(2, 2),
+        p_BOTOUTPUT_SELECT=Const(2, 2),
+        i_CLK=ClockSignal(),
+        i_CE=Const(1, 1),
+        i_A=Cat(values, Const(0, 16 - len(values))),
+        i_B=Cat(weights, Const(0, 16 - len(weights))),
+        i_C=Const(0, 16),
+        i_D=Const(0, 16),
+        o_O=products,
+    )
+    return products
+
+
+class Ice40(OpenFamily):
+    fabric = Fabric(
+        bram_shapes=((16, 256), (8, 512), (4, 1024), (2, 2048)),
+        dual_multiplier=_dual_multiplier,
+        registers_take_luts=True,
+        lut_ram=False,
+        deepest_logic_rom=128,
+        rom_latency=1,
+        logic_share=0.9,
+    )
+    part_fields = ("package",)
+    simulated_from = "bitstream"
+    bitstream = "top.bin"
+    constraints_file = "top.pcf"
+    nextpnr = tools.NEXTPNR_ICE40
+    packer = tools.ICEPACK
+    lut_cell = ("SB_LUT4", "LUT_INIT", ("I0", "I1", "I2", "I3"), "O")
+
+    def plls(self) -> Iterator[Pll]:
+        for divr, divf, divq in product(range(16), range(128), range(1, 7)):
+            compare = self.link.oscillator_mhz / (divr + 1)
+            vco = compare * (divf + 1)
+            if 10 <= compare <= 133 and 533 <= vco <= 1066 and 16 <= vco / 2**divq <= 275:
+                loop = 1 + bisect_right(_FILTER_STEPS, compare)
+                dividers = {"DIVR": divr, "DIVF": divf, "DIVQ": divq, "FILTER_RANGE": loop}
+                yield Pll(vco / 2**divq, dividers)
+
+    def pll_cell(self, pll: Pll, oscillator: Signal, clock: Signal, locked: Signal) -> Module:
+        on_pad = self.pins.clock_on_pll_pad
+        m = Module()
+        m.submodules.pll = Instance(
+            "SB_PLL40_PAD" if on_pad else "SB_PLL40_CORE",
+            ("i", "PACKAGEPIN" if on_pad else "REFERENCECLK", oscillator),
+            p_FEEDBACK_PATH="SIMPLE",
+            **pll.parameters,
+            i_RESETB=Const(1),
+            i_BYPASS=Const(0),
+            o_PLLOUTGLOBAL=clock,
+            o_LOCK=locked,
+        )
+        return m
+
+    def drive_leds(self, m: Module, leds: Mapping[str, tuple[Signal, Signal]]) -> None:
+        if not self.pins.leds_on_rgb_driver:
+            return super().drive_leds(m, leds)
+        arguments: list[tuple[str, str, object]] = []
+        for port, (pin, lit) in leds.items():
+            sink = "RGB0" if port == "life_led" else "RGB1"
+            # The least current there is: 2 mA.
+            arguments += [("p", f"{sink}_CURRENT", "0b000001"), ("i", f"{sink}PWM", lit)]
+            arguments.append(("o", sink, pin))
+        m.submodules.leds = Instance(
+            "SB_RGBA_DRV", *arguments, p_CURRENT_MODE="0b1", i_CURREN=Const(1), i_RGBLEDEN=Const(1)
+        )
+
+    def constraints(self) -> list[str]:
+        return [
+            f"set_io {'-pullup yes ' * (port == 'rx')}{port} {pin}"
+            for port, pin in self.pins.by_port.items()
+        ]
+
+    def synthesis(self) -> list[str]:
+        # No -dsp: the core instantiates its DSPs, two products in each.
+        synthesise = "synth_ice40 -top top -device u"
+        return [
+            f"{synthesise} -run :map_ram",
+            "memory_libmap -lib +/ice40/brams.txt",
+            # Yosys 0.71 reorders a RAM's contents with XORs, so the undefined bits that pad a
+            # narrow table would silently destroy the weights beside them.
+            "setundef -zero -params t:$__ICE40_RAM4K_",
+            f"{synthesise} -run map_ram:map_ffs",
+            # A tile's eight registers share one enable and one reset. With many that each serve
+            # only a few, the placer runs out of tiles, so those become logic.
+            "dfflegalize -cell $_DFF_?_ 0 -cell $_DFFE_?P_ 0 -cell $_DFF_?P?_ 0"
+            " -cell $_DFFE_?P?P_ 0 -cell $_SDFF_?P?_ 0 -cell $_SDFFCE_?P?P_ 0"
+            " -mince 5 -minsrst 5",
+            f"{synthesise} -run map_ffs:check",
+        ]
+
+    def device_arguments(self) -> list[str]:
+        return [f"--{self.part.device}", "--package", str(self.part.package)]
+
+    def constraint_arguments(self) -> list[str]:
+        return ["--pcf", self.constraints_file]
+
+    def resources(self, used: Mapping[str, int]) -> Resources:
+        return Resources(used["ICESTORM_LC"], used.get("ICESTORM_DSP", 0), used["ICESTORM_RAM"])
+
+    def pack(self, folder: Path, pll: Pll, step: Const) -> None:
+        self.rewrite_netlist(folder, "ICESTORM_PLL", pll, step)
+        only_write = ["--no-pack", "--no-place", "--no-route", "--asc", "routed.asc"]
+        arguments = [*self.device_arguments(), "--json", ROUTED, *only_write]
+        self.nextpnr.run(arguments, folder, "retime.log")
+        self.packer.run(["routed.asc", self.bitstream], folder)
+
+
+FAMILY = Ice40

@@ -1,0 +1,128 @@
+"""The accelerator's Verilog against the reference, through its AXI4-Stream ports."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+
+from nearfab.accelerator.planner import find_plan
+from nearfab.accelerator.streaming.engines import Folding
+from nearfab.accelerator.streaming.layout import lay_out
+from nearfab.accelerator.streaming.nodes import Queue
+from nearfab.core import reference
+from nearfab.core.chip import Chip
+from nearfab.core.errors import GateFailed
+from nearfab.core.network import INPUT, PIXELS, Add, Conv, Format, Network, Pool, Window
+from nearfab.sim.core import CoreSimulation
+from tests.accelerator.streaming.foldings import random_plan
+from tests.strategies import random_images, random_network, seeds
+
+PATIENCE = 200_000
+STALLS = [(0.5, 0.5), (0, 0.99), (0.95, 0)]
+
+
+def chip(family="ecp5", dsps=100):
+    return Chip(family=family, luts=10**5, dsps=dsps, brams=100, clock_mhz=50)
+
+
+def simulation(plan, folder):
+    plan.write(folder)
+    return CoreSimulation(folder)
+
+
+def check(plan, folder, images=None):
+    network = plan.model.network
+    images = random_images(network.input_shape, 24) if images is None else images
+    expected, core = reference.logits(network, images), simulation(plan, folder)
+    unhindered = core.run(images, patience=PATIENCE)
+    np.testing.assert_array_equal(unhindered.logits, expected)
+    assert unhindered.interval_cycles == pytest.approx(plan.interval_cycles, rel=0.01)
+    for seed, stalls in enumerate(STALLS):
+        np.testing.assert_array_equal(core.run(images, *stalls, seed, PATIENCE).logits, expected)
+
+
+@settings(max_examples=14, phases=[Phase.generate])
+@given(seeds)
+def test_any_network_at_any_folding_is_exact_and_never_deadlocks(tmp_path_factory, seed):
+    check(random_plan(random_network(seed), seed), tmp_path_factory.mktemp("core"))
+
+
+def conv(weights, name="conv", source=INPUT, **fields):
+    weights = np.asarray(weights, np.float32)
+    bias = np.zeros(weights.shape[-1], np.float32)
+    return Conv(name=name, inputs=(source,), weights=weights, bias=bias, **fields)
+
+
+@pytest.mark.parametrize(
+    ("family", "dsps", "bits", "signed", "per_dsp"),
+    [
+        ("ice40", 0, 8, True, 2),
+        ("ice40", 100, 8, True, 2),
+        ("ice40", 100, 8, False, 2),
+        ("ecp5", 100, 4, False, 2),
+        ("ecp5", 100, 3, True, 3),
+    ],
+)
+def test_every_weight_times_every_value(tmp_path, family, dsps, bits, signed, per_dsp):
+    weights = np.arange(-(1 << bits - 1), 1 << bits - 1)
+    # Each weight sits beside every other in a DSP; the odd one pins each node's scale.
+    columns = np.concatenate(
+        [np.roll(weights, turn)[::step] for turn in (0, 3) for step in (1, -1)]
+    )
+    values = Format(bits=8 if bits > 3 else 4, signed=signed, exponent=0)
+    layer = conv([[[columns, np.ones_like(columns)]]])
+    network = Network((1, 1, 2), (layer,), values)
+    plan = lay_out(network, chip(family, dsps), {"conv": Folding(lanes=2, outputs=4)})
+    assert plan.engines[0].multiplies[0].products_per_dsp == per_dsp
+    assert bool(plan.dsps) == bool(dsps)
+    images = np.repeat(np.arange(values.low, values.high + 1), 2).reshape(-1, 1, 1, 2)
+    np.testing.assert_array_equal(
+        simulation(plan, tmp_path).run(images).logits, reference.logits(network, images)
+    )
+
+
+@pytest.mark.parametrize(("inputs", "lanes", "depth"), [(120, 3, 0), (75, 1, 1024), (100, 2, 512)])
+def test_weights_in_banks_of_block_ram_come_in_order(tmp_path, inputs, lanes, depth):
+    weights = np.random.default_rng(0).integers(-31, 32, (1, inputs, 1, 30))
+    network = Network((1, inputs, 1), (conv(weights),), PIXELS)
+    plan = lay_out(network, chip(), {"conv": Folding(lanes=lanes)})
+    assert plan.engines[0].multiplies[0].bank_depth == depth
+    check(plan, tmp_path)
+
+
+@pytest.mark.parametrize("rounding", ["floor", "even"])
+def test_a_mean_of_six_rounds_exactly_at_every_sum(tmp_path, rounding):
+    output = Format(8, signed=True, exponent=0, rounding=rounding)
+    pool = Pool(name="mean", inputs=(INPUT,), kind="average", window=Window((1, 6)), output=output)
+    network = Network((1, 6, 2), (pool,), Format(8, signed=True, exponent=0))
+    sums = np.arange(-128 * 6, 127 * 6 + 1)
+    images = ((sums[:, None] + np.arange(6)) // 6).reshape(-1, 1, 6, 1).repeat(2, axis=-1)
+    check(find_plan(network, chip()), tmp_path, images)
+
+
+def skip_connection():
+    weights = np.random.default_rng(0).integers(-3, 4, (5, 5, 1, 1))
+    branch = conv(weights, pads=(2, 2, 2, 2), output=Format(8, signed=True, exponent=4))
+    network = Network((8, 8, 1), (branch, Add(name="sum", inputs=("conv", INPUT))), PIXELS)
+    return lay_out(network, chip(), {"conv": Folding(lanes=1), "sum": Folding(lanes=1)})
+
+
+def test_a_skip_connection_survives_backpressure(tmp_path):
+    check(skip_connection(), tmp_path)
+
+
+def test_a_skip_queue_shorter_than_the_model_says_is_caught_as_a_deadlock(tmp_path):
+    plan = skip_connection()
+    (queue,) = (node for node in plan.engines[1].branches[1] if isinstance(node, Queue))
+    queue.limit = 4
+    with pytest.raises(GateFailed, match="stopped after 0 of"):
+        check(plan, tmp_path)
+
+
+def test_layer_names_never_reach_the_verilog(tmp_path):
+    plan = skip_connection()
+    network = Network((8, 8, 1), (replace(plan.model.network.layers[0], name='x"; */ é'),), PIXELS)
+    find_plan(network, chip()).write(tmp_path)
+    assert not re.search('x";|é', (tmp_path / "core.v").read_text())
