@@ -84,4 +84,4 @@ class Plan(ABC):
         folder.mkdir(parents=True, exist_ok=True)
         text = verilog.convert(self.core(), name=CORE_MODULE, emit_src=False)
         (folder / CORE_VERILOG).write_text(text)
-        (folder / CORE_PORTS).write_text(self.ports.model_dump_json(indent=2))
+        (folder / CORE_PORTS).write_text(self.ports.model_dump_json(indent=2, exclude_none=True))
