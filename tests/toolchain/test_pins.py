@@ -18,6 +18,11 @@ PLATFORMS = {
 }
 
 
+def platform_of(name):
+    module, platform = f"amaranth_boards.{PLATFORMS[name]}".rsplit(".", 1)
+    return getattr(importlib.import_module(module), platform)
+
+
 def pins_of(resource, prefix=""):
     for part in resource.ios:
         if hasattr(part, "ios"):
@@ -28,8 +33,7 @@ def pins_of(resource, prefix=""):
 
 @pytest.mark.parametrize("name", PLATFORMS)
 def test_pins_clock_and_led_polarity(name):
-    module, platform = f"amaranth_boards.{PLATFORMS[name]}".rsplit(".", 1)
-    platform = getattr(importlib.import_module(module), platform)
+    platform = platform_of(name)
     known = [pin for resource in platform.resources for pin in pins_of(resource)]
     pins, link = load_board(name).wiring()
 
@@ -47,3 +51,24 @@ def test_pins_clock_and_led_polarity(name):
         assert (pins.rx, pins.tx, pins.high) == (header["0"], header["1"], (serial["program"],))
     else:
         assert (pins.rx, pins.tx) == (serial["uart.rx"], serial["uart.tx"])
+
+
+@pytest.mark.parametrize("name", ["icebreaker", "ulx3s-25f", "ulx3s-85f"])
+def test_memory_pins(name):
+    known = {}
+    for resource in platform_of(name).resources:
+        for use, pin, _ in pins_of(resource):
+            known[use] = (*known.get(use, ()), pin)
+    board = load_board(name)
+    flash, sdram = board.flash, board.sdram
+    if name == "icebreaker":
+        wanted = [known[f"spi_flash_4x.{use}"] for use in ("clk", "cs", "dq")]
+        assert [(flash.clock,), (flash.select,), flash.data] == wanted
+        return
+    wanted = [known[f"spi_flash.{use}"][0] for use in ("cs", "copi", "cipo", "wp", "hold")]
+    assert [flash.select, *flash.data] == wanted
+    singles = {"clk": "clock", "clk_en": "clock_enable", "cs": "select", "we": "write"}
+    for theirs, ours in (singles | {"ras": "ras", "cas": "cas"}).items():
+        assert known[f"sdram.{theirs}"] == (getattr(sdram, ours),)
+    for theirs, ours in {"ba": "bank", "a": "address", "dqm": "mask", "dq": "data"}.items():
+        assert known[f"sdram.{theirs}"] == getattr(sdram, ours)

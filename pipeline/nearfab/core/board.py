@@ -1,8 +1,10 @@
-"""A board: its FPGA, pins and serial link, as a TOML file describes them."""
+"""A board: its FPGA, pins, memories and serial link, as a TOML file describes them."""
 
 import difflib
+from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -13,6 +15,13 @@ from nearfab.core.settings.section import Section, Stored
 
 BOARDS = HW / "boards"
 SPRAM_WORDS = 16384
+_ULTRAPLUS_SPRAMS = 4
+# openFPGALoader erases in blocks of up to this size, so two files must never share one.
+ERASE_BYTES = 2**16
+# What the three address bytes of a flash's read command reach.
+_FLASH_LIMIT = 2**24
+
+MemoryName = Literal["flash", "sdram"]
 
 # These go into constraint files, Tcl and commands, so they can hold nothing but a name.
 Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./-]*$")]
@@ -27,8 +36,6 @@ class Part(Section):
     """The speed grade, on ECP5."""
     series: Word | None = None
     """Apicula's name for the die, on Gowin."""
-    spram: bool = False
-    """Whether it has the iCE40 UltraPlus's single-port RAM, for the link's buffer."""
     max_clock_mhz: PositiveFloat
     """The data sheet's limit for DSPs and block RAM, which routing reports do not cover."""
 
@@ -60,11 +67,60 @@ class Pins(Section):
         ports |= {port: pin for port, pin in leds.items() if pin}
         return ports | {f"high{index}": pin for index, pin in enumerate(self.high)}
 
-    @model_validator(mode="after")
-    def _distinct(self) -> Self:
-        if len(set(self.by_port.values())) < len(self.by_port):
-            raise ValueError("two signals are on one pin")
-        return self
+
+class Flash(Section):
+    """The quad SPI flash that the FPGA boots from."""
+
+    part: Word
+    weights_offset: int = Field(ge=ERASE_BYTES, multiple_of=ERASE_BYTES)
+    """The address of weights.bin: past any bootloader, and past the largest bitstream."""
+    clock: Word | None = None
+    """None where that pin is no ordinary I/O, as on an ECP5."""
+    select: Word
+    data: tuple[Word, Word, Word, Word]
+    """IO0 to IO3. In single-line mode they are DI, DO, /WP and /HOLD."""
+
+    @property
+    def by_port(self) -> dict[str, str]:
+        return _ports("flash", clock=self.clock, select=self.select, data=self.data)
+
+
+class Sdram(Section):
+    """A single-data-rate SDRAM. A row has as many address bits as there are address pins."""
+
+    part: Word
+    column_bits: int = Field(ge=8, le=10)
+    clock: Word
+    clock_enable: Word | None = None
+    """None where the board ties it high."""
+    select: Word | None = None
+    """None where the board ties it low."""
+    ras: Word
+    cas: Word
+    write: Word
+    bank: tuple[Word, Word]
+    address: tuple[Word, ...] = Field(min_length=11, max_length=13)
+    mask: tuple[Word, ...] = Field(default=(), max_length=2)
+    data: tuple[Word, ...] = Field(min_length=16, max_length=16)
+
+    @property
+    def bytes(self) -> int:
+        return len(self.data) // 8 << len(self.bank) + len(self.address) + self.column_bits
+
+    @property
+    def by_port(self) -> dict[str, str]:
+        return _ports("sdram", **self.model_dump(exclude={"part", "column_bits"}))
+
+
+def _ports(memory: MemoryName, **signals: str | tuple[str, ...] | None) -> dict[str, str]:
+    """Names such as flash_select, and flash_data0 for a bit of a bus."""
+    ports = {}
+    for name, pins in signals.items():
+        if isinstance(pins, str):
+            ports[f"{memory}_{name}"] = pins
+        elif pins:
+            ports |= {f"{memory}_{name}{bit}": pin for bit, pin in enumerate(pins)}
+    return ports
 
 
 class SerialPort(Section):
@@ -72,7 +128,7 @@ class SerialPort(Section):
     bauds: tuple[PositiveInt, ...] = Field(min_length=1)
     """Rates that the USB bridge makes exactly. The fastest that the clock allows is used."""
     buffer_bytes: int = Field(default=4096, ge=256, le=65536)
-    """The receive buffer, a power of two. It takes block RAM, unless `part.spram` is set."""
+    """The receive buffer, a power of two. It takes block RAM, unless the chip has SPRAM for it."""
 
     @field_validator("buffer_bytes")
     @classmethod
@@ -101,6 +157,8 @@ class Board(Stored):
     pins: Pins | None = None
     """A board without pins is HLS-only: it gets a Vitis project and no bitstream of ours."""
     link: SerialPort | None = None
+    flash: Flash | None = None
+    sdram: Sdram | None = None
     loader: Loader | None = None
 
     @property
@@ -117,6 +175,25 @@ class Board(Stored):
             raise BadInput(f"{self.name} is HLS-only: it has no pins and no serial link.")
         return self.pins, self.link
 
+    def ports(self, memories: Collection[MemoryName] = ()) -> dict[str, str]:
+        """The ports of a top module that uses these memories, each with its pin."""
+        ports = self.wiring()[0].by_port
+        for name in memories:
+            if (memory := getattr(self, name)) is None:
+                raise BadInput(f"The design needs a [{name}] table, and {self.name} has none.")
+            ports |= memory.by_port
+        return ports
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_sprams(cls, values: Any) -> Any:
+        """Files from 0.2.0 say `part.spram = true` for an UltraPlus."""
+        match values:
+            case {"part": {"spram": bool(spram), **part}, "chip": dict(chip)}:
+                chip = {"sprams": _ULTRAPLUS_SPRAMS * spram, **chip}
+                return {**values, "part": part, "chip": chip}
+        return values
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
         family = self.chip.family
@@ -124,8 +201,34 @@ class Board(Stored):
             raise ValueError("[pins] and [link] go together")
         if self.hls_only and family != "xilinx":
             raise ValueError("only a Xilinx board can do without [pins] and [link]")
-        if self.part.spram and self.link and self.link.buffer_bytes > SPRAM_WORDS:
+        if self.chip.sprams and self.link and self.link.buffer_bytes > SPRAM_WORDS:
             raise ValueError(f"a buffer in SPRAM holds {SPRAM_WORDS} bytes at most")
+        return self
+
+    @model_validator(mode="after")
+    def _memories_agree(self) -> Self:
+        chip = self.chip
+        for name in ("flash", "sdram"):
+            if (getattr(self, name) is None) != (getattr(chip, name) is None):
+                raise ValueError(f"[{name}] and [chip.{name}] go together")
+        if self.sdram and not self.flash:
+            raise ValueError("[sdram] needs a [flash] to be filled from")
+        if (
+            self.flash
+            and chip.flash
+            and self.flash.weights_offset + chip.flash.bytes > _FLASH_LIMIT
+        ):
+            raise ValueError("flash.weights_offset and chip.flash.bytes reach past the first 16 MB")
+        if self.sdram and chip.sdram and chip.sdram.bytes > self.sdram.bytes:
+            raise ValueError(f"chip.sdram.bytes is more than the SDRAM's {self.sdram.bytes}")
+        return self
+
+    @model_validator(mode="after")
+    def _distinct_pins(self) -> Self:
+        tables = (table for table in (self.pins, self.flash, self.sdram) if table)
+        uses = Counter(pin for table in tables for pin in table.by_port.values())
+        if shared := [pin for pin, count in uses.items() if count > 1]:
+            raise ValueError(f"two signals are on one pin: {shared[0]}")
         return self
 
     @classmethod

@@ -75,7 +75,7 @@ def write_design(
         digest[: protocol.DESIGN_BYTES],
         planned.step_bits,
         buffer_bytes,
-        board.part.spram,
+        board.chip.sprams > 0,
     )
     folder.mkdir(parents=True, exist_ok=True)
     if not folder.samefile(rtl):
