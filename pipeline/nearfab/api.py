@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
 from nearfab.core.errors import BadInput
 from nearfab.inference import Prediction, Target, predictions
+from nearfab.report.result import PAGE, REPORT, Result
 from nearfab.runner.request import DEFAULT_OUT, Data, Options, PathLike
-from nearfab.runner.result import PAGE, REPORT, Result, existing, write_report
+from nearfab.runner.result import existing, write_report
 from nearfab.runner.runner import run_until
-from nearfab.stages.pipeline import StageName
+from nearfab.stages.pipeline import PIPELINE, StageName
 from nearfab.terminal import watching
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def _until(last: StageName | None) -> StageFunction:
         **options: Unpack[Options],
     ) -> Result:
         with watching(quiet=quiet):
-            return run_until(last, Path(out), _named(data), options)
+            return run_until(PIPELINE, last, Path(out), _named(data), options)
 
     stage.__name__ = stage.__qualname__ = (last or "run").replace("-", "_")
     stage.__doc__ = (
@@ -88,5 +89,5 @@ def report(out: PathLike = DEFAULT_OUT) -> Result:
     folder = existing(Path(out))
     if not all((folder.root / name).exists() for name in (REPORT, PAGE)):
         with folder.locked():
-            write_report(folder)
+            write_report(folder, PIPELINE)
     return Result.load(folder.root)

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nearfab.report import write_report
 from nearfab.report.chart import axis
+from nearfab.report.page import write_report
 from tests.report.browser import open_tab
 from tests.report.made_up import AWKWARD, STAGES, design, make_run
 

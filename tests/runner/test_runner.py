@@ -30,7 +30,9 @@ OUT = Path("build/default")
 def toy(tmp_path, monkeypatch):
     toy = ToyPipeline()
     monkeypatch.setattr(pipeline, "_stage", toy.stage)
-    monkeypatch.setattr("nearfab.report.write_report", lambda out: (out / "report.html").touch())
+    monkeypatch.setattr(
+        "nearfab.report.page.write_report", lambda out: (out / "report.html").touch()
+    )
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     write_npz("data.npz")
@@ -90,7 +92,7 @@ def test_stale_results_leave_the_folder_even_when_nothing_is_built(done, builds)
     assert builds(command=api.train, settings={"quantize.weight_bits": 4}) == []
     assert list(report()["stages"]) == ALL[:3]
     assert not (OUT / "bitstream").exists()
-    with pytest.raises(BadInput, match="nearfab bitstream"):
+    with pytest.raises(BadInput, match="has no bitstream"):
         artifacts.output(RunFolder(OUT), "bitstream")
 
 

@@ -1,7 +1,9 @@
-"""Stages that cost nothing, with the real ones' names, outputs and dependencies."""
+"""Stages that cost nothing, with the real ones' names, properties and dependencies."""
+
+from dataclasses import replace
 
 from nearfab.runner.hashing import digest
-from nearfab.runner.stage import Stage
+from nearfab.stages.pipeline import _stage as real_stage
 
 RECIPE = """\
 format = 1
@@ -50,9 +52,8 @@ class ToyPipeline:
                 (job.out / file).parent.mkdir(exist_ok=True)
                 (job.out / file).write_text(content)
 
-        return Stage(
-            name=name,
-            outputs=tuple(file.split("/")[0] for file in files),
+        return replace(
+            real_stage(name),
             depends=depends,
             build=build,
             gate=lambda job: self.gates.get(name, lambda job: None)(job),

@@ -1,5 +1,1 @@
-"""report.html: one self-contained page, drawn from the run folder alone."""
-
-from nearfab.report.page import write_report
-
-__all__ = ["write_report"]
+"""What a run shows of itself: report.html, and report.json as an object."""

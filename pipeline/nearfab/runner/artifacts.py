@@ -10,20 +10,13 @@ from nearfab.runner.options import RememberedOptions
 from nearfab.runner.result import existing
 
 PREPARATION = f"{DATASET}/preparation.json"
-_MAKERS = {
-    "frozen.onnx": "freeze",
-    "quantized.onnx": "quantize",
-    "hls": "compile",
-    "rtl": "compile",
-    "bitstream": "bitstream",
-}
 
 
 def output(folder: RunFolder, name: str) -> Path:
     """An output that passed its gate, and is still as it was then."""
     record = folder.maker(name)
     if not record or not folder.is_whole(record):
-        raise BadInput(f"{folder.root} has no {name}; `nearfab {_MAKERS[name]}` makes it.")
+        raise BadInput(f"{folder.root} has no {name}; `nearfab run` makes it.")
     folder.require_unchanged(record)
     return folder.root / name
 
@@ -44,7 +37,7 @@ def bundle(out: Path, destination: Path) -> Path:
 
 
 def classes(folder: RunFolder) -> list[str]:
-    record = folder.record("data")
+    record = folder.maker(DATASET)
     assert record, "every output follows from the data"
     return record.sections["data"]["classes"]
 

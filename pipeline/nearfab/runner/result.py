@@ -1,12 +1,12 @@
-"""report.json, put together from the stages' records, and the same for Python callers."""
+"""report.json, put together from the stages' records."""
 
 import json
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from nearfab.core.errors import BadInput
+from nearfab.report.result import PAGE, REPORT, Result
 from nearfab.runner.folder import (
     FAILURE,
     FORMAT,
@@ -18,44 +18,7 @@ from nearfab.runner.folder import (
 )
 from nearfab.runner.options import RememberedOptions
 from nearfab.runner.overrides import flattened
-from nearfab.stages.pipeline import STAGE_NAMES, position
-
-REPORT, PAGE = "report.json", "report.html"
-
-
-@dataclass(frozen=True)
-class Result:
-    folder: Path
-    report: dict[str, Any]
-    """The content of report.json."""
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        return cls(folder, json.loads((folder / REPORT).read_bytes()))
-
-    @property
-    def accuracy(self) -> float | None:
-        """On the whole test split, of the model that is nearest to the hardware."""
-        stages = self.report["stages"]
-        found = (stages.get(name, {}).get("accuracy") for name in ("quantize", "freeze", "train"))
-        return next((accuracy for accuracy in found if accuracy is not None), None)
-
-    @property
-    def frames_per_second(self) -> float | None:
-        """The core's rate. The link's is `report["device"]["link_frames_per_second"]`."""
-        return self.report.get("firmware", {}).get("frames_per_second")
-
-    @property
-    def bitstream(self) -> Path | None:
-        paths = (self.folder / "bitstream" / f"top.{suffix}" for suffix in ("bin", "bit", "fs"))
-        return next((path for path in paths if path.exists()), None)
-
-    @property
-    def page(self) -> Path:
-        return self.folder / PAGE
-
-    def __repr__(self) -> str:
-        return f"Result({str(self.folder)!r}, stages={list(self.report['stages'])})"
+from nearfab.runner.stage import Pipeline, Stage
 
 
 def existing(out: Path) -> RunFolder:
@@ -65,18 +28,19 @@ def existing(out: Path) -> RunFolder:
     return folder
 
 
-def verdict(stage: str, figures: dict[str, Any]) -> str:
+def verdict(stage: Stage, figures: dict[str, Any]) -> str:
     """One line for a stage that passed."""
-    parts = ["passed"] if stage in STAGE_NAMES else []
+    parts = [] if stage.prepares else ["passed"]
     if figures.get("accuracy") is not None:
         parts.append(f"{figures['accuracy']:.2%} of {figures['images']:,} test images")
     if "mismatches" in figures:
         parts.append(f"{figures['mismatches']} mismatches")
-    return f"{stage}: " + "; ".join(filter(None, [", ".join(parts), figures["summary"]]))
+    return f"{stage.name}: " + "; ".join(filter(None, [", ".join(parts), figures["summary"]]))
 
 
-def write_report(folder: RunFolder, page: bool = True) -> Result:
+def write_report(folder: RunFolder, pipeline: Pipeline, page: bool = True) -> Result:
     """The page is slow to draw, so it is drawn only when asked for, but never left out of date."""
+    position = pipeline.position
     records = sorted(folder.records(), key=lambda record: position(record.stage))
     if failed := folder.read(FAILURE):
         failure = Record(**failed)
@@ -92,7 +56,7 @@ def write_report(folder: RunFolder, page: bool = True) -> Result:
         "stages": {},
     }
     for record in records:
-        if record.stage in STAGE_NAMES or not record.figures["passed"]:
+        if record.stage in pipeline.names or not record.figures["passed"]:
             report["stages"][record.stage] = record.figures
         else:
             report["run"][record.stage] = record.figures
@@ -104,7 +68,7 @@ def write_report(folder: RunFolder, page: bool = True) -> Result:
         (folder.root / PAGE).unlink(missing_ok=True)
         write_atomically(folder.root / REPORT, text)
     if page and not (folder.root / PAGE).exists():
-        from nearfab.report import write_report as draw_page
+        from nearfab.report.page import write_report as draw_page
 
         folder.write("detail.json", {record.stage: record.detail for record in records})
         draw_page(folder.root)

@@ -68,7 +68,7 @@ class Run:
         """For `depends`: stands for the content of an output, of "dataset" or of "model"."""
         if output == "model":
             return self.model_stamp
-        if output == "dataset" and (data := self.record("data")):
+        if output == "dataset" and (data := self.folder.maker(DATASET)):
             return data.detail["digest"]
         return self.folder.digest(output)
 

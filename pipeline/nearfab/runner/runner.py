@@ -8,16 +8,16 @@ from importlib.metadata import version
 from pathlib import Path
 
 from nearfab.core.errors import BadInput, DoesNotFit, GateFailed
+from nearfab.report.result import PAGE, REPORT, Result
 from nearfab.runner.capture import output_to
 from nearfab.runner.execute import execute, recording_failure
-from nearfab.runner.folder import FAILURE, OPTIONS, Record, RunFolder
+from nearfab.runner.folder import DATASET, FAILURE, OPTIONS, Record, RunFolder
 from nearfab.runner.hashing import digest
 from nearfab.runner.request import Data, Options, Request, resolve
-from nearfab.runner.result import PAGE, REPORT, Result, verdict, write_report
+from nearfab.runner.result import verdict, write_report
 from nearfab.runner.run import ARCHITECTURE
-from nearfab.runner.stage import Replan, Stage
+from nearfab.runner.stage import Pipeline, Replan, Stage
 from nearfab.runner.usage import Usage
-from nearfab.stages.pipeline import StageName, position, stages_of
 
 log = logging.getLogger(__name__)
 
@@ -25,40 +25,38 @@ MAX_REPLANS = 3
 _version = cache(version)
 
 
-def run_until(last: StageName | None, out: Path, data: Data, options: Options) -> Result:
+def run_until(
+    pipeline: Pipeline, last: str | None, out: Path, data: Data, options: Options
+) -> Result:
     """Bring every stage up to `last` up to date. None is as far as the board goes."""
     folder = RunFolder(out)
     with folder.locked(), tempfile.TemporaryFile() as noise, output_to(noise):
-        runner = Runner(resolve(folder, data, options), last)
+        runner = Runner(pipeline, resolve(folder, data, options), last)
         runner.check()
         return runner.execute()
 
 
 class Runner:
-    def __init__(self, request: Request, last: StageName | None = None) -> None:
+    def __init__(self, pipeline: Pipeline, request: Request, last: str | None) -> None:
         self.request, self.run, self.remembered = request, request.run, request.remembered
         self.folder, self.settings, self.board = self.run.folder, self.run.settings, self.run.board
-        self.pipeline = stages_of(self.run)
-        last = last or ("compile" if self.board.hls_only else "device-test")
-        if position(last) > position(self.pipeline[-1].name):
-            raise BadInput(
-                f"{self.run.board.name} is HLS-only, so there is no device to test. Use "
-                "`nearfab run`, which ends at compile, or another --board."
-            )
-        self.wanted = [s for s in self.pipeline if position(s.name) <= position(last)]
+        self.pipeline, self.stages = pipeline, pipeline.stages_of(self.run)
+        end = pipeline.position(pipeline.last_of(self.run, last))
+        self.wanted = [stage for stage in self.stages if pipeline.position(stage.name) <= end]
+        self.planner = next(stage for stage in self.stages if stage.plans)
         self.usage: dict[str, Usage] = defaultdict(Usage)
         self.built: set[str] = set()
 
     def key(self, stage: Stage) -> str:
         self._set_up(stage)
         # The stored dataset outlasts an upgrade, since its source may be long gone.
-        tools = [_version(t) for t in ("nearfab", *stage.tools) if stage.name != "data"]
-        return digest([stage.name, stage.revision, tools, stage.depends(self.run)])
+        tools = [_version(t) for t in ("nearfab", *stage.tools) if not stage.prepares]
+        return digest([stage.name, tools, stage.depends(self.run)])
 
     def _set_up(self, stage: Stage) -> None:
-        """From compile on, a re-plan's changes stand in for the user's settings and board."""
+        """From the planner on, a re-plan's changes stand in for the user's settings and board."""
         self.run.settings, self.run.board = self.settings, self.board
-        if position(stage.name) < position("compile"):
+        if self.stages.index(stage) < self.stages.index(self.planner):
             return
         changes = self._replanned()
         if share := changes.get("logic_share"):
@@ -76,7 +74,7 @@ class Runner:
 
     def is_current(self, stage: Stage) -> bool:
         record = self.folder.record(stage.name)
-        if stage.name == "device-test" and self.run.port and stage.name not in self.built:
+        if stage.observes(self.run) and stage.name not in self.built:
             return False  # Nothing on disk says what is on the board now.
         return bool(record and self.folder.is_whole(record) and record.key == self.key(stage))
 
@@ -86,9 +84,9 @@ class Runner:
         first = next((stage for stage in self.wanted if not self.is_current(stage)), None)
         if first is None:
             return
-        self._set_up(self.pipeline[0])
+        self._set_up(self.stages[0])
         self.remembered.warnings = []
-        for stage in self.pipeline[self.pipeline.index(first) :]:
+        for stage in self.stages[self.stages.index(first) :]:
             try:
                 with self.usage[stage.name].measuring():
                     stage.check(self.run)
@@ -105,7 +103,7 @@ class Runner:
         names = [output for stage in self.wanted for output in stage.outputs if output not in ours]
         is_new = not self.folder.read(OPTIONS)
         self.folder.require_free(names + [REPORT, PAGE] * is_new)
-        made = {output for stage in self.pipeline for output in stage.outputs} - {ARCHITECTURE}
+        made = {output for stage in self.stages for output in stage.outputs} - {ARCHITECTURE}
         for path in self.request.files.values():
             for output in made:
                 if path.resolve().is_relative_to(self.run.path(output).resolve()):
@@ -123,7 +121,7 @@ class Runner:
         try:
             self._advance()
         except BadInput:
-            if earlier[OPTIONS] and not self.built - {"data", "recipe"}:
+            if earlier[OPTIONS] and all(s.prepares for s in self.stages if s.name in self.built):
                 self._go_back(before, earlier)
             self._report_failure()
             raise
@@ -131,11 +129,11 @@ class Runner:
             self._report_failure()
             raise
         self.remembered.drop_unused_copies(self.folder)
-        return write_report(self.folder)
+        return write_report(self.folder, self.pipeline)
 
     def _data_only_moved(self) -> bool:
         """Then it is taken in before anything is judged stale, and later results stay put."""
-        is_stale = self.folder.record("data") and not self.is_current(self.pipeline[0])
+        is_stale = self.folder.maker(DATASET) and not self.is_current(self.stages[0])
         return bool(is_stale) and self.run.dataset.digest == self.run.digest("dataset")
 
     def _hand_over(self) -> None:
@@ -159,17 +157,17 @@ class Runner:
 
     def _report_failure(self) -> None:
         try:
-            write_report(self.folder)
+            write_report(self.folder, self.pipeline)
         except Exception:  # On a full disk, say. The first failure is the one to tell.
             log.debug("No report could be written", exc_info=True)
 
     def settle(self) -> None:
         """Leave only results that follow from the request, bringing back shelved ones that do."""
         for record in self.folder.records():
-            if record.stage not in [stage.name for stage in self.pipeline]:
+            if record.stage not in [stage.name for stage in self.stages]:
                 self.folder.shelve(record)
         unbroken = True
-        for stage in self.pipeline:
+        for stage in self.stages:
             if unbroken and self.is_current(stage):
                 continue
             if stale := self.folder.record(stage.name):
@@ -197,13 +195,15 @@ class Runner:
         self.remembered.replans = {self._plan_key(): self._replanned() | miss.changes}
         self.settle()
         try:
-            self._bring_up(next(stage for stage in self.pipeline if stage.name == "compile"))
+            self._bring_up(self.planner)
         except DoesNotFit as error:
             self.remembered.replans = before
             self.settle()
             failure["figures"]["message"] += f" There is no plan for {change}. {error}"
             self.folder.write(FAILURE, failure)
-            raise GateFailed(f"bitstream failed. {failure['figures']['message']}") from None
+            raise GateFailed(
+                f"{failure['stage']} failed. {failure['figures']['message']}"
+            ) from None
         self.remembered.save(self.folder, {})
 
     def _bring_up(self, stage: Stage) -> None:
@@ -211,24 +211,24 @@ class Runner:
         if record and self.is_current(stage):
             with recording_failure(self.folder, Record(stage=stage.name), Usage()):
                 self.folder.require_unchanged(record)
-            _tell(record, "up to date")
+            _tell(stage, record, "up to date")
             return
         if record:
             self.folder.shelve(record)
-        write_report(self.folder, page=False)
+        write_report(self.folder, self.pipeline, page=False)
         record = Record(stage=stage.name, key=self.key(stage))
-        if stage.name == "compile" and (changes := self._replanned()):
+        if stage.plans and (changes := self._replanned()):
             note = f"The first plan was too large or slow; this one has {_in_words(changes)}."
             record.figures["warnings"] = [note]
         execute(stage, self.run, record, self.usage[stage.name])
-        _tell(record, f"{record.figures['seconds']:.0f} s")
+        _tell(stage, record, f"{record.figures['seconds']:.0f} s")
         self.built.add(stage.name)
         self.settle()
 
 
-def _tell(record: Record, how: str) -> None:
-    if record.stage != "recipe":
-        log.info("%s (%s)", verdict(record.stage, record.figures), how)
+def _tell(stage: Stage, record: Record, how: str) -> None:
+    if record.figures["summary"] or not stage.prepares:
+        log.info("%s (%s)", verdict(stage, record.figures), how)
 
 
 def _in_words(changes: dict[str, float]) -> str:

@@ -42,12 +42,13 @@ class Job:
 
     def score(self, logits: NDArray[Any], indices: NDArray[np.intp] | None = None) -> None:
         """Record the accuracy of logits for the whole test split, or for `indices` of it."""
-        from nearfab.stages.gates import accuracy
-
         labels = self.run.dataset.test.labels
         labels = labels if indices is None else labels[indices]
-        self.figures |= {"accuracy": accuracy(logits, labels), "images": len(labels)}
+        right = logits.argmax(axis=1) == labels
+        self.figures |= {"accuracy": float(right.mean()), "images": len(labels)}
         if indices is None:
+            recalls = [right[labels == label].mean() for label in set(labels.tolist())]
+            self.figures["balanced_accuracy"] = float(sum(recalls) / len(recalls))
             self.detail["predictions"] = logits.argmax(axis=1)
 
 
@@ -74,9 +75,37 @@ class Stage:
     No stage's outputs exist yet.
     """
     tools: tuple[str, ...] = ()
-    """Python distributions whose versions the result depends on, besides nearfab's own."""
-    revision: int = 1
-    """Raise it when a change to the code makes results that already exist wrong."""
+    """The Python distributions that make the result, besides nearfab."""
+    gate_settings: tuple[str, ...] = ()
+    """Settings that `gate` reads and no stage's `build` does. Changing one reruns the gate alone.
+
+    Every `depends` sees them at their defaults. That gate gets the outputs and what the job
+    recorded, but an empty `job.work`.
+    """
+    prepares: bool = False
+    """Whether it only takes in the user's input, and so has no verdict in the report."""
+    plans: bool = False
+    """Whether a later stage's Replan starts again from here."""
+    observes: Callable[[Run], str | None] = lambda run: None
+    """The output that this run tries on real hardware, if any. Then the stage always runs."""
+    deploys: tuple[str, ...] = ()
+    """The outputs that it takes to put this stage's result on a board."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """All that the runner knows of the stages."""
+
+    names: tuple[str, ...]
+    """In order. Those that only prepare are not among them."""
+    stages_of: Callable[[Run], list[Stage]]
+    """Those that a run can go through. The first one stores the dataset."""
+    last_of: Callable[[Run, str | None], str]
+    """Where a command stops, given the stage that it names, if any."""
+
+    def position(self, name: str) -> int:
+        """Those that only prepare come before all others."""
+        return self.names.index(name) if name in self.names else -1
 
 
 class Replan(GateFailed):

@@ -1,1 +1,1 @@
-"""The stages, their gates and the runner."""
+"""One file for each stage, and the gates that they share."""

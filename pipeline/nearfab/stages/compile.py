@@ -132,6 +132,8 @@ STAGE = Stage(
     ],
     build=_build,
     gate=_gate,
+    gate_settings=("firmware.c_images", "firmware.rtl_images"),
+    plans=True,
     check=_check,
     tools=("hls4ml", "amaranth"),
 )

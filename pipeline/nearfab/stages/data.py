@@ -42,4 +42,5 @@ STAGE = Stage(
     check=_load,
     build=_build,
     gate=lambda job: None,
+    prepares=True,
 )

@@ -111,4 +111,5 @@ STAGE = Stage(
     build=lambda job: None,
     gate=_gate,
     check=_check,
+    observes=lambda run: "bitstream" if run.port else None,
 )

@@ -83,5 +83,6 @@ STAGE = Stage(
     depends=_depends,
     build=build,
     gate=gate,
+    gate_settings=("train.min_accuracy",),
     tools=("keras", "onnx", "onnxruntime"),
 )

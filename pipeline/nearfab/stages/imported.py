@@ -74,6 +74,7 @@ RECIPE = Stage(
     depends=lambda run: run.model_file,
     build=_copy_recipe,
     gate=lambda job: None,
+    prepares=True,
 )
 """Stands in for estimate, so that every trained run has an architecture.toml to edit."""
 
@@ -83,4 +84,5 @@ QONNX = Stage(
     depends=lambda run: [run.digest("model"), run.settings.train, run.digest("dataset")],
     build=_take_qonnx,
     gate=_score_qonnx,
+    gate_settings=("train.min_accuracy",),
 )

@@ -4,8 +4,9 @@ import importlib
 from dataclasses import replace
 from typing import Literal, get_args
 
+from nearfab.core.errors import BadInput
 from nearfab.runner.run import Run
-from nearfab.runner.stage import Stage
+from nearfab.runner.stage import Pipeline, Stage
 from nearfab.stages import data, imported
 from nearfab.stages.hardware_gate import check_hardware
 
@@ -16,19 +17,25 @@ STAGE_NAMES: tuple[StageName, ...] = get_args(StageName)
 _ENTRY = {"estimate": 0, "recipe": 1, "keras": 2, "onnx": 2, "qonnx": 3}
 
 
-def position(name: str) -> int:
-    """Steps that only prepare, and have no entry in the report, come before every stage."""
-    return STAGE_NAMES.index(name) if name in STAGE_NAMES else -1
-
-
 def stages_of(run: Run) -> list[Stage]:
     steps = [data.STAGE]
     if run.model_kind == "recipe" and not run.architecture_is_users:
         steps.append(imported.RECIPE)
-    last = position("bitstream") if run.board.hls_only else len(STAGE_NAMES)
+    last = STAGE_NAMES.index("bitstream") if run.board.hls_only else len(STAGE_NAMES)
     for name in STAGE_NAMES[_ENTRY[run.model_kind] : last + 1]:
         steps.append(_quantize(run) if name == "quantize" else _stage(name))
     return steps
+
+
+def _last_of(run: Run, asked: str | None) -> str:
+    if not run.board.hls_only:
+        return asked or "device-test"
+    if asked == "device-test":
+        raise BadInput(
+            f"{run.board.name} is HLS-only, so there is no device to test. Use "
+            "`nearfab run`, which ends at compile, or another --board."
+        )
+    return asked or "compile"
 
 
 def _stage(name: str) -> Stage:
@@ -44,3 +51,6 @@ def _quantize(run: Run) -> Stage:
         stage.check(run)
 
     return replace(stage, check=check)
+
+
+PIPELINE = Pipeline(STAGE_NAMES, stages_of, _last_of)

@@ -82,6 +82,7 @@ STAGE = Stage(
     ],
     build=build,
     gate=gate,
+    gate_settings=("train.min_accuracy",),
     check=check,
     tools=("keras", "tensorflow"),
 )
