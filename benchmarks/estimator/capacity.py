@@ -13,10 +13,10 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from benchmarks.estimator.trials import Trials
+from nearfab.core.neighbours import draw
 from nearfab.core.settings.train import Method
 from nearfab.data import load_dataset
 from nearfab.estimate.capacity import FITTED, Designs
-from nearfab.estimate.labels import draw
 from nearfab.estimate.rule import Array
 from nearfab.estimate.space import design_space
 from nearfab.estimate.survey import survey

@@ -6,10 +6,10 @@ import pytest
 from nearfab.core.board import load_board
 from nearfab.core.dataset import Dataset, Split
 from nearfab.core.errors import BadInput, DoesNotFit
+from nearfab.core.neighbours import draw
 from nearfab.core.settings.estimate import EstimateSettings
 from nearfab.estimate import estimate
 from nearfab.estimate.capacity import Designs
-from nearfab.estimate.labels import draw
 from nearfab.estimate.space import design_space
 from nearfab.estimate.survey import survey
 from tests.synthetic import make_dataset, relit_copies

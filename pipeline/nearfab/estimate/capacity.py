@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
+from nearfab.core.neighbours import reduced_pixels
 from nearfab.core.network import Shape
-from nearfab.estimate.labels import reduced_pixels
 from nearfab.estimate.rule import Array
 from nearfab.estimate.skeletons import Skeleton
 from nearfab.estimate.survey import Survey

@@ -7,11 +7,11 @@ import numpy as np
 from nearfab.core.chip import Chip
 from nearfab.core.dataset import Dataset, Split
 from nearfab.core.errors import BadInput, DoesNotFit
+from nearfab.core.neighbours import draw, nearest_labels, reduction
 from nearfab.core.network import Shape
 from nearfab.core.recipe import Recipe
 from nearfab.core.settings.estimate import EstimateSettings
 from nearfab.estimate.budget import Budget, Candidate, budget_of, costed
-from nearfab.estimate.labels import draw, neighbour_accuracy, reduction
 from nearfab.estimate.paper import paper_layers, paper_recipe
 from nearfab.estimate.scaled import scaled_candidates
 from nearfab.estimate.survey import Survey, survey
@@ -33,7 +33,8 @@ class Estimate:
     def floor(self, split: Split) -> tuple[float, int]:
         """The accuracy of the nearest image in the sample, and on how many of `split`'s images."""
         queries = draw(split, np.random.default_rng(0))
-        return neighbour_accuracy(self.sample, queries), len(queries)
+        right = nearest_labels(self.sample, queries.images) == queries.labels
+        return float(right.mean()), len(queries)
 
 
 def estimate(

@@ -47,15 +47,3 @@ def embedding_dimension(series: ArrayLike, delay: int = 1, dimensions: int = 8) 
     """The first dimension with under 1% false neighbours; None if `dimensions` is not enough."""
     (unfolded,) = np.nonzero(series_fractions(series, dimensions, delay) < 0.01)
     return int(unfolded[0]) + 1 if len(unfolded) else None
-
-
-def squared_distances(vectors: Array) -> Array:
-    """Between all pairs of rows, by one matrix product; infinite from a row to itself."""
-    centred = vectors - vectors.mean(axis=0)
-    distances = centred @ centred.T
-    norms = distances.diagonal().copy()
-    distances *= -2
-    distances += norms
-    distances += norms[:, None]
-    np.fill_diagonal(distances, np.inf)
-    return distances

@@ -8,9 +8,9 @@ from functools import cache
 from statistics import fmean
 from typing import Literal
 
+from nearfab.core.neighbours import reduction
 from nearfab.core.network import Pair, Shape
 from nearfab.core.recipe import Conv, Pool
-from nearfab.estimate.labels import reduction
 from nearfab.estimate.survey import Survey, pool_size
 
 _MOST_HEAD_POSITIONS, _LONGEST_STRIDE = 16, 4

@@ -7,8 +7,8 @@ import numpy as np
 
 from nearfab.core.dataset import Split
 from nearfab.core.duplicates import without_duplicates
+from nearfab.core.neighbours import false_labels
 from nearfab.core.network import Pair, Window
-from nearfab.estimate.labels import false_labels
 from nearfab.estimate.masks import crop_size, knee, settled_map
 from nearfab.estimate.proxy import proxy_layer
 from nearfab.estimate.rule import Array

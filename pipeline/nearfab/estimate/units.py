@@ -3,10 +3,11 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from nearfab.core.neighbours import squared_distances
 from nearfab.core.network import Pair
 from nearfab.estimate.kernels import nested_nearest
 from nearfab.estimate.masks import crop
-from nearfab.estimate.rule import Array, parted_fraction, squared_distances
+from nearfab.estimate.rule import Array, parted_fraction
 
 MAX_UNITS = 50
 

@@ -1,10 +1,14 @@
 """Label-aware false neighbours: images whose nearest neighbour belongs to another class."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from nearfab.core.dataset import Images, Split
 from nearfab.core.network import Pair, Shape
-from nearfab.estimate.rule import Array, squared_distances
+
+Array = NDArray[Any]
 
 _MAX_IMAGES, _MAX_PIXELS = 2000, 48 * 48
 _MAX_VALUES = _MAX_IMAGES * _MAX_PIXELS * 4
@@ -29,13 +33,20 @@ def reduced_pixels(shape: Shape) -> int:
 
 def draw(split: Split, random: np.random.Generator) -> Split:
     """A random sample with the large images reduced, so that its size has a bound."""
+    return reduced(split, sample_rows(split, random))
+
+
+def sample_rows(split: Split, random: np.random.Generator) -> NDArray[np.intp]:
     shape = split.images.shape[1:]
     count = min(
         _MAX_IMAGES, len(split), max(_MAX_VALUES // (reduced_pixels(shape) * shape[2]), 100)
     )
-    chosen, block = random.choice(len(split), count, replace=False), reduction(shape)
-    images = np.stack([_reduce(split.images[index], block) for index in chosen])
-    return Split(images, split.labels[chosen])
+    return random.choice(len(split), count, replace=False)
+
+
+def reduced(split: Split, rows: NDArray[np.intp]) -> Split:
+    block = reduction(split.images.shape[1:])
+    return Split(np.stack([_reduce(split.images[row], block) for row in rows]), split.labels[rows])
 
 
 def _reduce(image: Images, block: Pair) -> Images:
@@ -53,11 +64,23 @@ def false_labels(maps: Array, labels: Array) -> float:
     return float(np.mean(labels[squared_distances(_flat(maps)).argmin(axis=1)] != labels))
 
 
-def neighbour_accuracy(known: Split, unknown: Split) -> float:
-    """The accuracy of giving each unknown image the label of the nearest known one."""
-    examples, queries = _flat(known.images) - 128, _flat(unknown.images) - 128
+def nearest_labels(known: Split, images: Images) -> NDArray[np.int64]:
+    """For each image, the label of the nearest known one."""
+    examples, queries = _flat(known.images) - 128, _flat(images) - 128
     closeness = queries @ examples.T - np.square(examples).sum(axis=1) / 2
-    return float(np.mean(known.labels[closeness.argmax(axis=1)] == unknown.labels))
+    return known.labels[closeness.argmax(axis=1)]
+
+
+def squared_distances(vectors: Array) -> Array:
+    """Between all pairs of rows, by one matrix product; infinite from a row to itself."""
+    centred = vectors - vectors.mean(axis=0)
+    distances = centred @ centred.T
+    norms = distances.diagonal().copy()
+    distances *= -2
+    distances += norms
+    distances += norms[:, None]
+    np.fill_diagonal(distances, np.inf)
+    return distances
 
 
 def _flat(maps: Array) -> Array:
