@@ -6,6 +6,7 @@ from nearfab.backend.graph import read_graph
 from nearfab.backend.rewrites import for_parser, for_vitis, is_depthwise
 from nearfab.core import reference
 from nearfab.core.integer import lower
+from nearfab.core.network import INPUT, PIXELS, Conv, Network
 from tests.strategies import random_images, random_network, seeds
 
 
@@ -50,4 +51,17 @@ def test_the_model_graph_gives_the_network_back(seed):
     assert_same_logits(read, network)
     assert read.input_shape == network.input_shape
     assert read.macs <= network.macs
+    groups = {conv.name: conv.groups for conv in network.convs}
+    assert all(conv.groups == groups[conv.name] for conv in read.convs)
     assert {layer.name for layer in read.layers} <= {layer.name for layer in network.layers}
+
+
+def test_groups_are_neither_spread_out_nor_guessed():
+    weights = np.tile(np.eye(4), (2, 2, 1, 1))
+    grouped = Conv(name="a", inputs=(INPUT,), weights=weights[:, :, :2], bias=np.ones(4), groups=2)
+    diagonal = Conv(name="b", inputs=("a",), weights=weights, bias=np.ones(4))
+    network = for_parser(Network((4, 4, 4), (grouped, diagonal), PIXELS))
+    model = convert(network, "Amaranth")
+    assert model.graph["a"].weights["weight"].shape == [2, 2, 2, 4]
+    assert [conv.groups for conv in read_graph(model).network.convs] == [2, 1]
+    assert "GroupedConv" not in {node.class_name for node in convert(network, "Vitis").get_layers()}

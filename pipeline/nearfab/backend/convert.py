@@ -12,7 +12,9 @@ import hls4ml
 import numpy as np
 from hls4ml.model import ModelGraph
 
-from nearfab.backend.rewrites import is_depthwise
+from nearfab.backend import extensions
+from nearfab.backend.plugin import NAME
+from nearfab.backend.rewrites import is_depthwise, without_groups
 from nearfab.core.integer import Grid, IntegerLayer, lower
 from nearfab.core.network import INPUT, Add, Conv, Format, Layer, Network, Pool
 from nearfab.core.onnx.builder import CHANNELS_LAST, GraphBuilder, exact_format
@@ -26,6 +28,8 @@ def convert(
     network: Network, backend: str, reuse: Mapping[str, int] | None = None, **options: Any
 ) -> ModelGraph:
     """`network` has been through `rewrites`. `reuse` has cycles per output pixel, by layer."""
+    if backend.lower() != NAME.lower():
+        network = without_groups(network)
     writer = _Writer(network, reuse or {})
     model = writer.graph.model(writer.write())
     # Nothing may fall back on the default type. This one spoils every logit if anything does.
@@ -141,12 +145,13 @@ class _Writer:
             self._type(tensor, result=total)
         else:
             weights = graph.constant(f"{name}_weights", conv.weights.transpose(3, 0, 1, 2))
+            stock = conv.groups == 1 or is_depthwise(conv)
             node = tensor = graph.node(
-                "Conv",
+                "Conv" if stock else extensions.GroupedConv.__name__,
                 name,
                 [source, weights, bias],
                 self.network.shapes[name],
-                domain=CHANNELS_LAST,
+                domain=CHANNELS_LAST if stock else extensions.DOMAIN,
                 group=conv.groups,
                 dilations=(1, 1),
                 **window_attributes(conv.window),

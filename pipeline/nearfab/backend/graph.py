@@ -17,9 +17,8 @@ from hls4ml.model.types import (
 )
 from numpy.typing import NDArray
 
-from nearfab.backend.rewrites import group_mask
 from nearfab.core.errors import BadInput
-from nearfab.core.network import INPUT, LINEAR, Add, Conv, Format, Layer, Network
+from nearfab.core.network import INPUT, LINEAR, Add, Format, Layer, Network
 from nearfab.core.onnx.operators import OPERATORS, Call, quantized_constant
 from nearfab.core.onnx.tidy import tidy
 from nearfab.core.onnx.tracer import Index, Tracer, Unsupported, View, trace_any_layout
@@ -73,7 +72,6 @@ def read_graph(model: ModelGraph) -> Reading:
                 values[node.outputs[0]] = _Node(node, inputs, tracer, typed).read()
         _check_sizes(model, values)
         network = tracer.network(values[model.outputs[0]], None)
-        network = replace(network, layers=tuple(map(_regrouped, network.layers)))
         first, *others = (layer for layer in network.layers if INPUT in layer.inputs)
         if not (typed or others) and _only_rounds(first):
             return Reading(replace(network, input_format=first.output), image.index - 1, True)
@@ -107,19 +105,6 @@ def _check_sizes(model: ModelGraph, values: dict[str, Any]) -> None:
 def _only_rounds(layer: Layer) -> bool:
     lone = isinstance(layer, Add) and len(layer.inputs) == 1
     return lone and layer.activation == LINEAR and layer.output is not None
-
-
-def _regrouped(conv: Layer) -> Layer:
-    """hls4ml has no grouped convolution, so one arrives as a plain one that is mostly zeros."""
-    if not isinstance(conv, Conv) or conv.groups > 1:
-        return conv
-    most, used = math.gcd(*conv.weights.shape[2:]), conv.weights.any(axis=(0, 1))
-    for groups in range(most, 1, -1):
-        if most % groups == 0 and not (used & ~group_mask(conv.weights, groups)).any():
-            return replace(
-                conv, weights=np.sum(np.split(conv.weights, groups, 2), axis=0), groups=groups
-            )
-    return conv
 
 
 def _format(precision: PrecisionType) -> Format:
@@ -172,7 +157,7 @@ class _Node:
         node, view = self.node, self.inputs[0]
         match node:
             case hls.Conv1D() | hls.Conv2D():
-                weights, groups = self._weights("weight"), 1
+                weights, groups = self._weights("weight"), node.get_attr("group", 1)
                 if isinstance(node, hls.DepthwiseConv1D | hls.DepthwiseConv2D):
                     weights = weights.reshape(*weights.shape[:-2], 1, -1)
                     groups = node.get_attr("n_chan")

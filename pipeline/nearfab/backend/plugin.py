@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from nearfab.core.network import Shape
 
 NAME = "Amaranth"
-_GOALS = ("frames_per_second", "max_multipliers", "logic_share", "plan")
 # The rest of hls4ml's passes for QONNX ignore zero points, and move scalings and quantizers past
 # forks in the graph. These only turn constants into weights.
 _QONNX_PASSES = [
@@ -55,7 +54,10 @@ class AmaranthBackend(FPGABackend):
         **options: Any,
     ) -> dict[str, Any]:
         """Also takes the `firmware` settings that the planner aims for."""
-        goal = {name: options[name] for name in _GOALS if options.get(name) is not None}
+        from nearfab.core.settings.firmware import FirmwareSettings
+
+        names = FirmwareSettings.model_fields
+        goal = {name: options[name] for name in names if options.get(name) is not None}
         return {
             "Board": board,
             "ImageShape": image_shape and tuple(image_shape),

@@ -15,12 +15,17 @@ Rewrite = Callable[[IntegerLayer, int], list[Layer]]
 
 def for_parser(network: Network) -> Network:
     """What any backend needs, because hls4ml's ONNX parser refuses the rest."""
-    return _rewritten(network, _ungroup, _widen_unsigned)
+    return _rewritten(network, _widen_unsigned)
+
+
+def without_groups(network: Network) -> Network:
+    """For hls4ml's own backends, whose only grouped convolution is a plain depthwise one."""
+    return _rewritten(network, _ungroup)
 
 
 def for_vitis(network: Network) -> Network:
     rewrites = (_lift_padded_maximum, _stride_over_two_rows, _reflect_ceiling, _saturate_for_relu)
-    return _rewritten(for_parser(network), *rewrites)
+    return _rewritten(without_groups(for_parser(network)), *rewrites)
 
 
 def is_depthwise(conv: Conv) -> bool:
@@ -50,13 +55,8 @@ def _ungroup(step: IntegerLayer, channels: int) -> list[Layer]:
     if not isinstance(conv, Conv) or conv.groups == 1 or is_depthwise(conv):
         return [conv]
     spread = np.tile(conv.weights, (1, 1, conv.groups, 1))
-    return [replace(conv, weights=spread * group_mask(spread, conv.groups), groups=1)]
-
-
-def group_mask(weights: np.ndarray, groups: int) -> np.ndarray:
-    """By input and unit of a plain convolution, whether the two are in the same group."""
-    inputs, units = (np.arange(size) // (size // groups) for size in weights.shape[2:])
-    return inputs[:, None] == units
+    inputs, units = (np.arange(size) // (size // conv.groups) for size in spread.shape[2:])
+    return [replace(conv, weights=spread * (inputs[:, None] == units), groups=1)]
 
 
 def _widen_unsigned(step: IntegerLayer, channels: int) -> list[Layer]:
