@@ -20,6 +20,7 @@ from nearfab.core.network import Network
 from nearfab.shell.bitstream import build_bitstream, count_resources
 from nearfab.sim.core import CoreSimulation
 from nearfab.toolchain import tools
+from nearfab.toolchain.families.ecp5 import Ecp5
 
 WORK = Path("build/benchmarks/firmware")
 NNGEN = "nngen==1.3.4"
@@ -99,7 +100,7 @@ def peer() -> None:
     row("nearfab", *core_resources(smallest))
     place = folder("peer", 10)
     tools.yosys(["read_verilog nngen.v", "synth_ecp5 -top nngen -json nngen.json"], place)
-    log = tools.NEXTPNR_ECP5.run(["--85k", "--json", "nngen.json", "--pack-only"], place)
+    log = Ecp5.nextpnr.run(["--85k", "--json", "nngen.json", "--pack-only"], place)
     sites = ("TRELLIS_COMB", "MULT18X18D", "DP16KD")
     row("NNgen", *(int(re.findall(rf"{site}:\s+(\d+)/", log)[-1]) for site in sites))
 

@@ -16,6 +16,7 @@ from nearfab.board.driver import SerialPipe
 from nearfab.core.errors import BadInput, NearfabError
 from nearfab.sim import icestorm, native
 from nearfab.toolchain import flash, tools
+from nearfab.toolchain.families import all_tools
 
 _OPTIONAL_PROGRAMS = {
     flash.LOADER: f"`nearfab flash` needs it. {flash.ADVICE}",
@@ -37,7 +38,8 @@ class Finding:
 def examine(port: str | None = None) -> list[Finding]:
     """Lists serial ports, but opens none except `port`, and sends nothing to that."""
     findings = [_tried("Yosys", _yosys_version), _tried("C++ compiler", native.find_compiler)]
-    findings += [_tried(tool.name, tool.version) for tool in tools.ROUTERS_AND_PACKERS]
+    others = (tool for tool in all_tools() if tool != tools.YOSYS)
+    findings += [_tried(tool.name, tool.version) for tool in others]
     for name, advice in _OPTIONAL_PROGRAMS.items():
         path = shutil.which(name)
         findings.append(Finding(name, "ok" if path else "optional", path or advice))

@@ -8,6 +8,7 @@ from nearfab.core.settings.device import DeviceSettings
 from nearfab.shell import baud as rates
 from nearfab.toolchain import tools
 from nearfab.toolchain.families import family_of
+from nearfab.toolchain.families.ice40 import Ice40
 
 WIRED = [name for name in board_names() if not load_board(name).hls_only]
 
@@ -28,7 +29,7 @@ def test_every_clock_makes_its_baud_rate_within_half_a_percent(name, baud):
 
 @pytest.mark.parametrize(
     ("fmax", "mhz", "baud"),
-    [(70, 49.5, 12e6), (48.1, 48, 12e6), (47.9, 47.25, 8e6), (25, 24.75, 6e6)],
+    [(70, 49.5, 12e6), (48.1, 48, 12e6), (47.9, 47.25, 6e6), (25, 24.75, 6e6)],
 )
 def test_the_fastest_clock_under_fmax_is_chosen(fmax, mhz, baud):
     timing = rates.fastest(timings("icebreaker"), fmax)
@@ -37,7 +38,7 @@ def test_the_fastest_clock_under_fmax_is_chosen(fmax, mhz, baud):
 
 @pytest.mark.parametrize("mhz", [16.875, 31.5, 49.5])
 def test_ice40_dividers_agree_with_icepll(tmp_path, mhz):
-    icepll = tools.Tool("icepll", tools.ICEPACK.package)
+    icepll = tools.Tool("icepll", Ice40.packer.package)
     said = icepll.run(["-i", "12", "-o", str(mhz)], tmp_path)
     theirs = {name: int(n) for name, n in re.findall(r"(DIV.|FILTER_RANGE): +(\d+)", said)}
     assert rates.fastest(timings("icebreaker"), mhz).pll.dividers == theirs

@@ -13,6 +13,7 @@ from nearfab.sim.connect import open_device
 from nearfab.toolchain import routing, tools
 from nearfab.toolchain.families import family_of
 from nearfab.toolchain.families.base import Resources
+from nearfab.toolchain.families.ecp5 import Ecp5
 from nearfab.toolchain.families.ice40 import Ice40
 from tests.hardware import cores
 from tests.hardware.fake_core import PLAIN
@@ -43,8 +44,8 @@ def test_an_ecp5_netlist_is_exact_and_its_bitstream_has_the_routed_clock(tmp_pat
     assert (open_device(folder, board, level="bitstream").logits(images) == logits).all()
 
     # Setting the clock after routing changes the PLL and some constant LUTs, and nothing else.
-    unpack = tools.Tool("ecpunpack", tools.ECPPACK.package)
-    tools.ECPPACK.run(["first.config", "first.bit"], folder)
+    unpack = tools.Tool("ecpunpack", Ecp5.packer.package)
+    Ecp5.packer.run(["first.config", "first.bit"], folder)
     for name in ("first", "top"):
         unpack.run([f"{name}.bit", f"{name}.config"], folder)
     first, config = ((folder / name).read_text() for name in ("first.config", "top.config"))
@@ -96,6 +97,12 @@ def test_the_link_takes_what_the_board_file_reserves(tmp_path):
         routing.best_routing(design.folder, design.family, DeviceSettings(), 40, 40)
 
 
+@pytest.fixture
+def made_up_routing(monkeypatch):
+    """For routers that leave no wires to time."""
+    monkeypatch.setattr(Ice40, "safe_mhz", lambda self, routed, reported: reported)
+
+
 def router_log(cells=4000, ending=""):
     table = f"ICESTORM_LC: {cells}/ 5280 1%\nInfo: ICESTORM_RAM: 3/ 30 1%"
     return f"Info: Device utilisation:\nInfo: {table}\n{ending}"
@@ -110,7 +117,7 @@ CROWDED = router_log(ending="ERROR: Unable to find legal placement for all cells
 
 
 @pytest.fixture
-def route(design_of, tmp_path, monkeypatch):
+def route(design_of, made_up_routing, monkeypatch):
     """Routes with a router that prints the given logs in turn. Returns the kept one's number."""
 
     def with_logs(*logs, asked=True):
@@ -173,11 +180,11 @@ def test_the_users_own_tool_wins(fake_program, monkeypatch, tmp_path):
     fake_program("my-packer", 'echo "ERROR: mine got $1"; exit 3')
     monkeypatch.setenv("ICEPACK", "my-packer")
     with pytest.raises(tools.ToolFailed, match="mine got x"):
-        tools.ICEPACK.run(["x"], tmp_path)
+        Ice40.packer.run(["x"], tmp_path)
 
 
 @pytest.fixture
-def route_with_own(fake_program, design_of, monkeypatch):
+def route_with_own(fake_program, design_of, made_up_routing, monkeypatch):
     """The router offers `placers`. It succeeds with the heap placer, and else runs `script`."""
 
     def route(placers, script):

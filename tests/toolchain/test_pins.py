@@ -45,7 +45,7 @@ def test_pins_clock_and_led_polarity(name):
     serial = {use: pin for use, pin, _ in known}
     if name == "upduino3":
         wanted = [serial[f"spi_flash_1x.{use}"] for use in ("clk", "copi", "cs")]
-        assert [pins.rx, pins.tx, *pins.high] == wanted
+        assert [pins.rx, pins.tx, *pins.pulled_up] == wanted
     elif name == "orangecrab-25f":
         header = platform.connectors[0].mapping
         assert (pins.rx, pins.tx, pins.high) == (header["0"], header["1"], (serial["program"],))

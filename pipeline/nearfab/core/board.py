@@ -54,10 +54,14 @@ class Pins(Section):
     activity_led: Word | None = None
     """Lit while requests arrive."""
     leds_active_low: bool = False
+    leds_volts: Literal["3.3", "2.5", "1.8"] = "3.3"
+    """The supply of the LEDs' bank. All other pins are at 3.3 V."""
     leds_on_rgb_driver: bool = False
     """On iCE40: the LEDs have no resistors, and are on the current sinks RGB0 and RGB1."""
     high: tuple[Word, ...] = ()
-    """Pins to hold high, such as a chip select that must stay off."""
+    """Pins to drive high. Nothing else on the board may drive them."""
+    pulled_up: tuple[Word, ...] = ()
+    """Pins to hold high with a pull-up, which another chip or a jumper may safely overrule."""
 
     @property
     def by_port(self) -> dict[str, str]:
@@ -65,7 +69,8 @@ class Pins(Section):
         ports = {"oscillator": self.clock, "rx": self.rx, "tx": self.tx}
         leds = {"life_led": self.life_led, "activity_led": self.activity_led}
         ports |= {port: pin for port, pin in leds.items() if pin}
-        return ports | {f"high{index}": pin for index, pin in enumerate(self.high)}
+        ports |= {f"high{index}": pin for index, pin in enumerate(self.high)}
+        return ports | {f"pulled_up{index}": pin for index, pin in enumerate(self.pulled_up)}
 
 
 class Flash(Section):

@@ -13,8 +13,8 @@ from nearfab.core.settings.device import DeviceSettings
 from nearfab.shell import baud
 from nearfab.shell.design import SOURCES, Design, write_design, write_verilog
 from nearfab.sim import gate_level
-from nearfab.toolchain import routing, tools, vendor
-from nearfab.toolchain.families.base import NETLIST, Bitstream, OpenFamily, Resources
+from nearfab.toolchain import routing, tools
+from nearfab.toolchain.families.base import NETLIST, Bitstream, OpenFamily, Resources, VendorFamily
 
 
 def build_bitstream(
@@ -34,8 +34,9 @@ def build_bitstream(
     settings = settings or DeviceSettings()
     design = write_design(rtl, board, folder, settings, latency_cycles)
     family = design.family
-    if not isinstance(family, OpenFamily):
-        return vendor.build_with_vivado(folder, family, design.planned.pll.mhz, design.planned.baud)
+    if isinstance(family, VendorFamily):
+        return family.build(folder, design.planned.pll.mhz, design.planned.baud)
+    assert isinstance(family, OpenFamily)
 
     synthesise(family, folder)
     least = goal_mhz or design.planned.pll.mhz

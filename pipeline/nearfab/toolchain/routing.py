@@ -39,19 +39,21 @@ class Overflow(DoesNotFit):
 class Routing:
     seed: int
     log: str
-
-    @property
-    def fmax_mhz(self) -> float:
-        """0 after a hold violation, which no clock is slow enough to cure."""
-        final = self.log.rpartition("Routing complete")[2]
-        if "Hold/min time violation" in final:
-            return 0
-        return min(map(float, re.findall(r"Max frequency for clock .*: ([\d.]+) MHz", final)))
+    fmax_mhz: float
+    """With what nextpnr is known to leave out."""
 
     @property
     def critical_path(self) -> str:
         paths = re.findall(r"Critical path report for clock.*?ns routing", self.log, re.S)
         return "\n".join(paths).replace("Info: ", "")
+
+
+def reported_mhz(output: str) -> float:
+    """nextpnr's own figure. 0 after a hold violation, which no clock is slow enough to cure."""
+    final = output.rpartition("Routing complete")[2]
+    if "Hold/min time violation" in final:
+        return 0
+    return min(map(float, re.findall(r"Max frequency for clock .*: ([\d.]+) MHz", final)))
 
 
 def nextpnr(family: OpenFamily, folder: Path, arguments: list[str], log_name: str) -> str:
@@ -62,6 +64,8 @@ def nextpnr(family: OpenFamily, folder: Path, arguments: list[str], log_name: st
 
 def _placer(family: OpenFamily, folder: Path) -> str:
     """The static placer fills a chip further, in less time, for a faster clock. It is recent."""
+    if not family.has_static_placer:
+        return "heap"
     options = family.nextpnr.run(["--help"], folder, "options.log")
     (folder / "options.log").unlink()
     return "static" if re.search(r"available:[\w,\s]*static", options) else "heap"
@@ -89,7 +93,7 @@ def best_routing(
     for seed in seeds:
         arguments = [*aim, "--placer", placer, "--seed", str(seed), *outputs]
         try:
-            routing = Routing(seed, nextpnr(family, folder, arguments, f"route-{seed}.log"))
+            output = nextpnr(family, folder, arguments, f"route-{seed}.log")
         except tools.ToolFailed as failure:
             # Another seed would take as long to time out.
             last = seed == seeds[-1] or "stopped after" in failure.complaint
@@ -97,7 +101,8 @@ def best_routing(
             notes.append(f"Seed {seed} did not route: {failure.complaint}")
             placer = "heap"
         else:
-            fmax = routing.fmax_mhz
+            fmax = family.safe_mhz(folder / "attempt.json", reported_mhz(output))
+            routing = Routing(seed, output, fmax)
             if best is None or fmax > best.fmax_mhz:
                 best = routing
                 for attempt in folder.glob("attempt.*"):

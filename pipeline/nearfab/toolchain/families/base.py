@@ -2,17 +2,17 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from amaranth import Const, Instance, Module, Signal, Value
 
-from nearfab.core.board import Board
+from nearfab.core.board import Board, MemoryName
 from nearfab.core.errors import BadInput
 from nearfab.toolchain.families.fabric import Fabric
-from nearfab.toolchain.tools import Tool
+from nearfab.toolchain.tools import YOSYS, Tool
 
 STEP_CELL = "baud_step_bit"
 NETLIST = "netlist.json"
@@ -28,6 +28,16 @@ class Pll:
     @property
     def parameters(self) -> dict[str, Any]:
         return {f"p_{name}": value for name, value in self.dividers.items()}
+
+
+@dataclass(frozen=True)
+class Pad:
+    """A port of the top module, and the electrical settings of its pin."""
+
+    port: str
+    pin: str
+    standard: str
+    pulled_up: bool
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,8 @@ class Bitstream:
     """As the router reports it."""
     notes: tuple[str, ...] = ()
     """What was tried again, and why."""
+    reused: bool = False
+    """Whether it came from the cache of routed engines."""
 
 
 class Family(ABC):
@@ -60,6 +72,8 @@ class Family(ABC):
     """What `--level bitstream` can simulate. None where there are no models of its cells."""
     bitstream: ClassVar[str]
     constraints_file: ClassVar[str]
+    has_vitis: ClassVar[bool] = False
+    """Whether Vitis synthesises for it, so that a board can be HLS-only."""
 
     def __init__(self, board: Board) -> None:
         self.board, self.part = board, board.part
@@ -67,6 +81,11 @@ class Family(ABC):
         for field in self.part_fields:
             if getattr(self.part, field) is None:
                 raise BadInput(f"{board.name}: part.{field} is required on {board.chip.family}")
+
+    @classmethod
+    def tools(cls) -> tuple[Tool, ...]:
+        """The open tools that its bitstreams go through."""
+        return (YOSYS,)
 
     @abstractmethod
     def plls(self) -> Iterator[Pll]:
@@ -77,8 +96,15 @@ class Family(ABC):
         """Makes `clock` and `locked`."""
 
     @abstractmethod
-    def constraints(self) -> list[str]:
-        """Pins, with a pull-up on rx so that an unplugged line is idle."""
+    def constraints(self, memories: Collection[MemoryName] = ()) -> list[str]:
+        """The lines of the constraints file, for a design that uses these memories."""
+
+    def pads(self, memories: Collection[MemoryName]) -> Iterator[Pad]:
+        for port, pin in self.board.ports(memories).items():
+            volts = self.pins.leds_volts if port.endswith("_led") else "3.3"
+            # The pull-up on rx keeps an unplugged line idle.
+            pulled_up = port == "rx" or pin in self.pins.pulled_up
+            yield Pad(port, pin, f"LVCMOS{volts.replace('.', '')}", pulled_up)
 
     def baud_step(self, m: Module, step: Const) -> Value:
         return step
@@ -87,6 +113,17 @@ class Family(ABC):
         """`leds` has each port's pin, and the signal that lights it."""
         for pin, lit in leds.values():
             m.d.comb += pin.eq(lit ^ self.pins.leds_active_low)
+
+
+class VendorFamily(Family):
+    """One that only its vendor's tools build for."""
+
+    project_folder: ClassVar[str]
+    """The folder of a run that keeps their project."""
+
+    @abstractmethod
+    def build(self, folder: Path, clock_mhz: float, baud: int) -> Bitstream:
+        """From the sources in `folder`. Without the tools, it raises BadInput with the command."""
 
 
 class OpenFamily(Family):
@@ -98,6 +135,19 @@ class OpenFamily(Family):
     """A four-input LUT: its type, the parameter with its table, its inputs and its output."""
     further_outputs: ClassVar[Mapping[str, str]] = {}
     """What `pack` needs from nextpnr besides the netlist: each option, with its file's suffix."""
+    has_static_placer: ClassVar[bool] = True
+    """nextpnr's --help may list that placer for a family whose router then refuses it."""
+
+    @classmethod
+    def tools(cls) -> tuple[Tool, ...]:
+        return (*super().tools(), cls.nextpnr, cls.packer)
+
+    def safe_mhz(self, routed: Path, reported_mhz: float) -> float:
+        """nextpnr's maximum frequency, lowered for what it is known to leave out.
+
+        `routed` is the routed netlist. Beside it lie the `further_outputs`.
+        """
+        return reported_mhz
 
     @abstractmethod
     def synthesis(self) -> list[str]: ...

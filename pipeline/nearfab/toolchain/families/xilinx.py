@@ -1,18 +1,27 @@
-"""AMD 7-series. Vivado builds it: see toolchain/vendor.py."""
+"""AMD 7-series. Vivado builds it."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import product
+from pathlib import Path
 
 from amaranth import Const, Instance, Module, Signal
 
-from nearfab.toolchain.families.base import Family, Pll
+from nearfab.core.board import MemoryName
+from nearfab.core.errors import GateFailed
+from nearfab.core.files import HW
+from nearfab.toolchain import tools, vendor
+from nearfab.toolchain.families.base import Bitstream, Pll, VendorFamily
 from nearfab.toolchain.families.fabric import Fabric
 
+_VIVADO = ("vivado", "-mode", "batch", "-source", "build.tcl")
 
-class Xilinx(Family):
+
+class Xilinx(VendorFamily):
     fabric = Fabric(narrowest_dsp_result=9)
     bitstream = "top.bit"
     constraints_file = "top.xdc"
+    has_vitis = True
+    project_folder = "vivado"
 
     def plls(self) -> Iterator[Pll]:
         # The limits of the slowest speed grade.
@@ -41,19 +50,48 @@ class Xilinx(Family):
         m.submodules.buffer = Instance("BUFG", i_I=unbuffered, o_O=clock)
         return m
 
-    def constraints(self) -> list[str]:
+    def constraints(self, memories: Collection[MemoryName] = ()) -> list[str]:
+        pads = list(self.pads(memories))
         return [
             *(
-                f"set_property -dict {{PACKAGE_PIN {pin} IOSTANDARD LVCMOS33}} [get_ports {port}]"
-                for port, pin in self.pins.by_port.items()
+                f"set_property -dict {{PACKAGE_PIN {pad.pin} IOSTANDARD {pad.standard}}} "
+                f"[get_ports {pad.port}]"
+                for pad in pads
             ),
-            "set_property PULLUP true [get_ports rx]",
+            *(f"set_property PULLUP true [get_ports {pad.port}]" for pad in pads if pad.pulled_up),
             f"create_clock -name oscillator -period {self._period_ns} [get_ports oscillator]",
             "set_false_path -from [get_ports rx]",
             "set_false_path -to [all_outputs]",
             "set_property CFGBVS VCCO [current_design]",
             "set_property CONFIG_VOLTAGE 3.3 [current_design]",
         ]
+
+    def build(self, folder: Path, clock_mhz: float, baud: int) -> Bitstream:
+        script = (HW / "vendor" / "vivado.tcl").read_text()
+        (folder / "build.tcl").write_text(f"set part {self.part.device}\n{script}")
+        result = folder / "result.txt"
+        for stale in (result, folder / self.bitstream):
+            stale.unlink(missing_ok=True)
+        try:
+            vendor.run("Vivado", _VIVADO, folder)
+        except tools.ToolFailed as failure:
+            if result.exists():
+                raise GateFailed(
+                    f"{failure} If timing failed, lower device.max_clock_mhz."
+                ) from None
+            raise
+        setup, _, *cells = result.read_text().split()
+        luts, dsps, halves, wholes = map(int, cells)
+        return Bitstream(
+            path=folder / self.bitstream,
+            clock_mhz=clock_mhz,
+            fmax_mhz=1000 / (1000 / clock_mhz - float(setup)),
+            baud=baud,
+            luts=luts,
+            dsps=dsps,
+            brams=halves + 2 * wholes,
+            critical_path=(folder / "critical-path.txt").read_text(errors="replace"),
+        )
 
     @property
     def _period_ns(self) -> float:

@@ -1,0 +1,234 @@
+"""Times a routed iCE40 UltraPlus design again, wire by wire.
+
+nextpnr's own figure is a few percent too high, and far too high where a DSP starts the longest
+path. It gives a DSP's output 0.1 ns and every RAM's input 0.1 ns, and it times a LUT by its inputs
+as they were before the router permuted them. A margin that covered the worst of this would cost
+every design a seventh of its clock.
+
+Delays are in picoseconds, for the slowest silicon, from IceStorm's timings_up5k.txt.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+DEVICES = ("up3k", "up5k")
+
+_CLOCK_JITTER = 100
+# By the LUT's physical input.
+_LUT = (1285, 1232, 1206, 875)
+_LUT_SETUP = (1232, 1060, 981, 729)
+_TO_CARRY = {1: 676, 2: 610}
+_CARRY = 279
+_RESET_SETUP = 530
+_GLOBAL_BUFFER = 1590 + 279
+# A span wire, by the number of tiles that the signal travels on it.
+_SPANS = {
+    "sp4_h": (252, 305, 345, 398, 544),
+    "sp4_v": (345, 345, 451, 583, 649),
+    "sp12_h": (332, 305, 385, 411, 491, 583, 649, 742, 875, 981, 1073, 1193, 1232),
+    "sp12_v": (199, 212, 305, 332, 411, 530, 583, 636, 795, 835, 875, 914, 1232),
+}
+_SPAN12_TO_SPAN4, _IO_SPAN = 848, 742
+_IO_ROWS = (0, 31)
+# The multiplexer that drives each other kind of wire. The first that matches counts.
+_MULTIPLEXERS = {
+    r"local_": 1100,
+    r"glb2local_": 583,
+    r"carry_in_mux": 557,
+    r".*_lut$": 0,
+    r".*:(cen|.CLKE)$": 702,
+    r".*:(s_r|RE|WE|latch)$": 636,
+    r"": 663,
+}
+_CLOCK_TO_OUTPUT = {
+    "ICESTORM_LC": 1391,
+    "ICESTORM_RAM": 1179,
+    "ICESTORM_SPRAM": 1822,
+    "SB_IO": 1006,
+}
+_SETUP = {"ICESTORM_RAM": 517, "ICESTORM_SPRAM": 404, "SB_IO": 203}
+# A DSP's ports. Each pair has the delay without the port's own register, and with it.
+_DSP_OUTPUT, _DSP_OPERAND, _DSP_CARRY, _DSP_CONTROL = (10840, 2120), (6504, 291), 4577, 2762
+
+Cell = dict[str, Any]
+
+
+class _Wire(NamedTuple):
+    x: int
+    y: int
+    name: str
+
+    @classmethod
+    def parse(cls, text: str) -> "_Wire":
+        x, y, name = text.split("/", 2)
+        return cls(int(x[1:]), int(y[1:]), name)
+
+    def beside(self, name: str) -> "_Wire":
+        return self._replace(name=name)
+
+
+class _Switch(NamedTuple):
+    """What drives a wire, and the tile where the two meet."""
+
+    source: _Wire
+    x: int
+    y: int
+
+
+def max_mhz(routed: Path) -> float:
+    """`routed` is nextpnr's netlist, which has the wires of each net."""
+    (module,) = json.loads(routed.read_bytes())["modules"].values()
+    return 1e6 / _Graph(module).longest_path()
+
+
+class _Graph:
+    def __init__(self, module: dict[str, Any]) -> None:
+        self._switches: dict[_Wire, _Switch] = {}
+        self._roots: dict[int, _Wire] = {}
+        self._wires: dict[int, list[_Wire]] = {}
+        self._arcs: dict[_Wire, dict[_Wire, int]] = defaultdict(dict)
+        self._launches: dict[_Wire, int] = {}
+        self._setups: list[tuple[_Wire, int]] = []
+        for net in module["netnames"].values():
+            self._read_net(net["bits"][0], net["attributes"].get("ROUTING", ""))
+        for wire, switch in self._switches.items():
+            self._arcs[wire][switch.source] = self._switch_delay(wire, switch)
+
+        logic = [cell for cell in module["cells"].values() if cell["type"] == "ICESTORM_LC"]
+        self._logic_tiles = {_place(cell)[:2] for cell in logic}
+        for cell in module["cells"].values():
+            if cell["type"] == "ICESTORM_LC":
+                self._add_logic_cell(cell)
+            else:
+                self._add_block(cell)
+
+    def longest_path(self) -> int:
+        arrivals: dict[_Wire, int] = {}
+        for wire in TopologicalSorter(self._arcs).static_order():
+            through = (arrivals[source] + delay for source, delay in self._arcs[wire].items())
+            arrivals[wire] = max(through, default=self._launches.get(wire, 0))
+        return _CLOCK_JITTER + max(arrivals.get(wire, 0) + setup for wire, setup in self._setups)
+
+    def _read_net(self, net: int, routing: str) -> None:
+        """`routing` repeats "wire;switch;strength", and a switch is "X1/Y2/3.4.from.->.to"."""
+        fields = routing.split(";")
+        for name, switch in zip(fields[::3], fields[1::3], strict=False):
+            wire = _Wire.parse(name)
+            self._wires.setdefault(net, []).append(wire)
+            if switch:
+                tile = _Wire.parse(switch)
+                x, y, source = tile.name.partition(".->.")[0].split(".", 2)
+                self._switches[wire] = _Switch(_Wire(int(x), int(y), source), tile.x, tile.y)
+            else:
+                self._roots[net] = wire
+
+    def _switch_delay(self, wire: _Wire, switch: _Switch) -> int:
+        """A span's delay depends on where the signal leaves it, so it counts on the way out."""
+        if switch.source.name.endswith("_lut"):
+            # The router made a wire of a spare LUT.
+            return _LUT[self._physical_input(switch.source)]
+        travel = self._span_delay(switch.source, switch) if _span(switch.source) else 0
+        if _span(wire):
+            return travel
+        return travel + next(ps for kind, ps in _MULTIPLEXERS.items() if re.match(kind, wire.name))
+
+    def _span_delay(self, span: _Wire, leaving: _Switch) -> int:
+        entering = self._switches[span]
+        kind, before = _span(span), _span(entering.source)
+        if kind.startswith("sp4") and before.startswith("sp12"):
+            return _SPAN12_TO_SPAN4
+        if kind.startswith("sp4") and before and entering.y in _IO_ROWS:
+            return _IO_SPAN
+        # A cell's output driver takes as long as the whole span.
+        tiles = max(abs(leaving.x - entering.x), abs(leaving.y - entering.y)) if before else 12
+        delays = _SPANS[kind]
+        return delays[min(tiles, len(delays) - 1)]
+
+    def _physical_input(self, logical: _Wire) -> int:
+        return int(self._switches[logical].source.name[-1])
+
+    def _add_logic_cell(self, cell: Cell) -> None:
+        tile = _place(cell)
+        index, parameters = int(tile.name[-1]), cell["parameters"]
+        output, carry = (tile.beside(f"lutff_{index}:{name}") for name in ("out", "cout"))
+        registered, carries = (int(parameters[name], 2) for name in ("DFF_ENABLE", "CARRY_ENABLE"))
+        for logical in range(4):
+            wire = tile.beside(f"lutff_{index}:in_{logical}_lut")
+            if wire not in self._switches:
+                continue
+            physical = self._physical_input(wire)
+            if carries and physical in _TO_CARRY:
+                self._arcs[carry][wire] = _TO_CARRY[physical]
+            if registered:
+                self._setups.append((wire, _LUT_SETUP[physical]))
+            elif _depends_on(int(parameters["LUT_INIT"], 2), logical):
+                self._arcs[output][wire] = _LUT[physical]
+        if carries and cell["connections"].get("CIN"):
+            before = f"lutff_{index - 1}:cout" if index else "carry_in_mux"
+            self._arcs[carry][tile.beside(before)] = _CARRY
+        if registered:
+            self._launches[output] = _CLOCK_TO_OUTPUT[cell["type"]]
+            self._setups.append((tile.beside("lutff_global:cen"), 0))
+            self._setups.append((tile.beside("lutff_global:s_r"), _RESET_SETUP))
+
+    def _add_block(self, cell: Cell) -> None:
+        ports = {port: nets[0] for port, nets in cell["connections"].items() if nets}
+        if cell["type"] == "SB_GB":
+            tile, net = _place(cell), ports["GLOBAL_BUFFER_OUTPUT"]
+            if net in self._roots:
+                self._arcs[self._roots[net]][tile.beside("fabout")] = _GLOBAL_BUFFER
+            return
+        for port, net in ports.items():
+            if net not in self._roots:
+                continue
+            if cell["port_directions"][port] == "output":
+                self._launches[self._roots[net]] = _clock_to_output(cell, port)
+            else:
+                self._setups += ((wire, _setup(cell, port)) for wire in self._block_inputs(net))
+
+    def _block_inputs(self, net: int) -> Iterator[_Wire]:
+        """A net's ends outside the logic tiles. They are not told apart, which errs to safety."""
+        return (
+            wire
+            for wire in self._wires[net]
+            if wire in self._switches and ":" in wire.name and wire[:2] not in self._logic_tiles
+        )
+
+
+def _place(cell: Cell) -> _Wire:
+    return _Wire.parse(cell["attributes"]["NEXTPNR_BEL"])
+
+
+def _span(wire: _Wire) -> str:
+    """Its key in _SPANS, or "" for another kind of wire."""
+    match = re.match(r"sp(?:an)?(4|12)_(?:r_)?([hv])", wire.name)
+    return f"sp{match[1]}_{match[2]}" if match else ""
+
+
+def _depends_on(table: int, index: int) -> bool:
+    return any((table >> row ^ table >> (row ^ 1 << index)) & 1 for row in range(16))
+
+
+def _clock_to_output(cell: Cell, port: str) -> int:
+    if cell["type"] != "ICESTORM_DSP":
+        return _CLOCK_TO_OUTPUT.get(cell["type"], 0)
+    if not port.startswith("O_"):
+        return _DSP_CARRY
+    half = "TOP" if int(port[2:]) >= 16 else "BOT"
+    settings = {name: int(bits, 2) for name, bits in cell["parameters"].items()}
+    # An output is the adder, the accumulator, an 8x8 product or the 16x16 product.
+    registered = (0, 1, settings[f"{half}_8x8_MULT_REG"], settings["PIPELINE_16x16_MULT_REG2"])
+    return _DSP_OUTPUT[registered[settings[f"{half}OUTPUT_SELECT"]]]
+
+
+def _setup(cell: Cell, port: str) -> int:
+    if cell["type"] != "ICESTORM_DSP":
+        return _SETUP.get(cell["type"], 0)
+    if re.match(r"[ABCD]_\d", port):
+        return _DSP_OPERAND[int(cell["parameters"][f"{port[0]}_REG"], 2)]
+    return _DSP_CONTROL
