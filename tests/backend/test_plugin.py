@@ -86,7 +86,7 @@ def test_the_verilog_follows_the_model_graph(tmp_path):
 
 
 def test_build_makes_a_bitstream(tmp_path):
-    report = converted(near_tie(), tmp_path).build()
+    report = converted(near_tie(), tmp_path).build(csim=False)
     assert report["path"].stat().st_size > 100_000
     assert report["clock_mhz"] <= report["fmax_mhz"]
 

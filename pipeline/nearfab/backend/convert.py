@@ -40,6 +40,7 @@ def convert(
         hls_config=config,
         io_type="io_stream",
         image_shape=network.input_shape,
+        check_source=False,  # Nothing here is lost on the way, and qonnx cannot run these nodes.
         **options,
     )
 

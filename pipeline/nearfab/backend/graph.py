@@ -1,6 +1,5 @@
 """hls4ml's ModelGraph as a Network. Each of its nodes is read as the ONNX operator that it is."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,20 +14,26 @@ from hls4ml.model.types import (
     PrecisionType,
     UnspecifiedPrecisionType,
 )
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from nearfab.core import reference
 from nearfab.core.errors import BadInput
+from nearfab.core.integer import MAX_WEIGHT_BITS, unit_bits
 from nearfab.core.network import INPUT, LINEAR, Add, Format, Layer, Network
 from nearfab.core.onnx.operators import OPERATORS, Call, quantized_constant
 from nearfab.core.onnx.tidy import tidy
 from nearfab.core.onnx.tracer import Index, Tracer, Unsupported, View, trace_any_layout
-from nearfab.core.reference import round_to
+
+WAY_OUT = "save the model and give the file to `nearfab run --model`, which reads it itself"
 
 _ACTIVATIONS = {
     "linear": "Identity",
     "relu": "Relu",
     "leakyrelu": "LeakyRelu",
+    "prelu": "PRelu",
     "softmax": "Softmax",
+    "logsoftmax": "LogSoftmax",
+    "sigmoid": "Sigmoid",
 }
 _MERGES = {
     "add": "Add",
@@ -48,6 +53,18 @@ class Reading:
     """For each value of hls4ml's flattened input, its position in the network's."""
     rounds_input: bool
     """Whether the model itself says that inputs beyond `network.input_format` saturate."""
+    views: dict[str, View]
+    """The output of each of hls4ml's layers. Empty once the network has been folded."""
+
+    def evaluate(self, samples: NDArray) -> tuple[NDArray, dict[str, NDArray]]:
+        """The logits, and the values of `views`, for samples as hls4ml takes them."""
+        network, order = self.network, np.argsort(self.input_order.ravel())
+        images = np.reshape(samples, (-1, order.size))[:, order].reshape(-1, *network.input_shape)
+        maps = {INPUT: reference.round_to(network.input_format, images.astype(np.float64))}
+        for layer in network.layers:
+            maps[layer.name] = reference.apply(layer, [maps[name] for name in layer.inputs])
+        values = {name: view.values(maps[view.layer]) for name, view in self.views.items()}
+        return maps[network.layers[-1].name].reshape(len(images), -1), values
 
 
 def has_quant_nodes(model: ModelGraph) -> bool:
@@ -59,47 +76,54 @@ def has_quant_nodes(model: ModelGraph) -> bool:
 
 
 def read_graph(model: ModelGraph) -> Reading:
+    """The network to build."""
+    reading = trace_graph(model, typed=not has_quant_nodes(model))
+    return replace(reading, network=tidy(reading.network), views={})
+
+
+def trace_graph(model: ModelGraph, typed: bool) -> Reading:
+    """A layer for each operation. `typed` rounds weights and results to hls4ml's types."""
     if len(model.inputs) != 1 or len(model.outputs) != 1:
         raise BadInput("The Amaranth backend takes a model with one input and one output.")
     (source,) = model.get_input_variables()
-    typed = not has_quant_nodes(model)
+    quants = has_quant_nodes(model)
 
     def trace(tracer: Tracer, image: View) -> Reading:
         values: dict[str, Any] = {model.inputs[0]: image}
+        views = {}
         for node in model.get_layers():
             if not isinstance(node, hls.Input):
                 inputs = [values[name] for name in node.inputs if name]
-                values[node.outputs[0]] = _Node(node, inputs, tracer, typed).read()
-        _check_sizes(model, values)
+                values[node.outputs[0]] = result = _Node(node, inputs, tracer, typed).read()
+                if isinstance(result, View):
+                    views[node.name] = result
         network = tracer.network(values[model.outputs[0]], None)
         first, *others = (layer for layer in network.layers if INPUT in layer.inputs)
-        if not (typed or others) and _only_rounds(first):
-            return Reading(replace(network, input_format=first.output), image.index - 1, True)
-        precision = source.type.precision
-        if isinstance(precision, UnspecifiedPrecisionType):
-            default = model.config.model_precision["default"]
-            precision = model.config.backend.convert_precision_string(default)
-        with _blamed(model.graph[model.inputs[0]]):
-            grid = _format(precision)
-        return Reading(replace(network, input_format=grid), image.index - 1, False)
+        rounds = quants and not others and _only_rounds(first)
+        if rounds:
+            network = replace(network, input_format=first.output)
+        elif typed or quants:
+            with _blamed(model.graph[model.inputs[0]]):
+                network = replace(network, input_format=_format(_input_type(model)))
+        return Reading(network, image.index - 1, rounds, views)
 
-    reading = trace_any_layout(tuple(source.shape), model.config.config["ImageShape"], trace)
-    return replace(reading, network=tidy(reading.network))
+    return trace_any_layout(tuple(source.shape), model.config.config["ImageShape"], trace)
 
 
-def _check_sizes(model: ModelGraph, values: dict[str, Any]) -> None:
-    """hls4ml's parser drops `ceil_mode` and `auto_pad` without a word. The sizes show it."""
-    source = getattr(model.config.config.get("OnnxModel"), "graph", None)
-    for info in [*source.value_info, *source.output] if source else []:
-        view, dims = values.get(info.name), info.type.tensor_type.shape.dim[1:]
-        if isinstance(view, View) and math.prod(d.dim_value for d in dims) not in (
-            0,
-            view.index.size,
-        ):
-            raise BadInput(
-                f"hls4ml reads {info.name!r} at another size than the model gives it: "
-                "write its padding as `pads`, without `ceil_mode` or `auto_pad`."
-            )
+def rounded_samples(model: ModelGraph, samples: ArrayLike) -> NDArray[np.float64]:
+    """The core's input only truncates or rounds to even, so rounding half up is done here."""
+    values, precision = np.asarray(samples, np.float64), _input_type(model)
+    if has_quant_nodes(model) or not _rounds_half_up(precision):
+        return values
+    return np.ldexp(np.floor(np.ldexp(values, precision.fractional) + 0.5), -precision.fractional)
+
+
+def _input_type(model: ModelGraph) -> PrecisionType:
+    precision = model.get_input_variables()[0].type.precision
+    if isinstance(precision, UnspecifiedPrecisionType):
+        default = model.config.model_precision["default"]
+        return model.config.backend.convert_precision_string(default)
+    return precision
 
 
 def _only_rounds(layer: Layer) -> bool:
@@ -107,15 +131,27 @@ def _only_rounds(layer: Layer) -> bool:
     return lone and layer.activation == LINEAR and layer.output is not None
 
 
+def _rounds_half_up(precision: PrecisionType) -> bool:
+    return isinstance(precision, FixedPrecisionType) and precision.rounding_mode.name == "RND"
+
+
+def _rounded(precision: PrecisionType, values: NDArray) -> NDArray:
+    grid = _format(precision)
+    return reference.round_to(grid, values + _rounds_half_up(precision) * 2.0**grid.exponent / 2)
+
+
 def _format(precision: PrecisionType) -> Format:
+    """A type that rounds half up becomes one that truncates: its user adds the half."""
     fixed = isinstance(precision, FixedPrecisionType | IntegerPrecisionType)
-    if not fixed or precision.rounding_mode.name not in ("TRN", "RND_CONV"):
-        raise Unsupported(f"has the type {precision}: use fixed point, with TRN or RND_CONV")
+    if not fixed or precision.rounding_mode.name not in ("TRN", "RND", "RND_CONV"):
+        raise Unsupported(
+            f"has the type {precision}: in hls_config, use fixed point with TRN, RND or RND_CONV"
+        )
     return Format(
         precision.width,
         bool(precision.signed),
         -precision.fractional,
-        "floor" if precision.rounding_mode.name == "TRN" else "even",
+        "even" if precision.rounding_mode.name == "RND_CONV" else "floor",
         precision.signed and precision.saturation_mode.name == "SAT_SYM",
     )
 
@@ -138,9 +174,8 @@ class _Node:
                 return self.inputs[0].moved(self._moved(self.inputs[0].index))
             view = self._computed()
             if self.typed and not view.ranked:
-                view = self.tracer.quantize(
-                    view, _format(node.get_output_variable().type.precision)
-                )
+                precision = node.get_output_variable().type.precision
+                view = self.tracer.quantize(view, _format(precision), _rounds_half_up(precision))
             return view
 
     def _moved(self, index: Index) -> Index:
@@ -183,9 +218,19 @@ class _Node:
                 return self._call(operator, axes=axes, keepdims=0)
             case hls.Activation() if self._kind("activation") in _ACTIVATIONS:
                 slope = np.array([node.get_attr("activ_param", 0.0)])
-                if self.typed and "param_t" in node.types:
-                    slope = round_to(_format(node.types["param_t"].precision), slope)
+                if isinstance(node, hls.PReLU):
+                    slope = self._weights("param")
+                elif self.typed and "param_t" in node.types:
+                    slope = _rounded(node.types["param_t"].precision, slope)
                 return self._call(_ACTIVATIONS[self._kind("activation")], alpha=slope)
+            case hls.Activation() if self._kind("activation") == "relu6":
+                return self._call("Clip", min=0, max=6)
+            # hls4ml reads a plain keras.layers.ReLU as one with a threshold of zero.
+            case hls.Activation() if self._kind("activation") == "thresholdedrelu":
+                if not node.get_attr("activ_param"):
+                    return self._call("Relu")
+            case hls.Merge() if self._kind("op") == "average":
+                return self.tracer.scale(self._call("Add"), 1 / len(self.inputs))
             case hls.Merge() if self._kind("op") in _MERGES:
                 return self._call(_MERGES[self._kind("op")])
             case hls.Quant():
@@ -198,7 +243,7 @@ class _Node:
     def _call(self, operator: str, inputs: list[Any] | None = None, **attributes: Any) -> View:
         last = self.node.get_attr("data_format") != "channels_first"
         if not last and operator == "Conv":
-            raise Unsupported("has its channels first: convert the model to channels last")
+            raise Unsupported("has its channels first: rebuild the model with channels last")
         call = Call(operator, inputs or self.inputs, attributes, self.tracer, last)
         return OPERATORS[operator](call)
 
@@ -220,7 +265,19 @@ class _Node:
     def _weights(self, name: str) -> NDArray:
         variable = self.node.weights[name]
         values = np.asarray(variable.data, np.float64)
-        return round_to(_format(variable.type.precision), values) if self.typed else values
+        if not self.typed:
+            return values
+        values = _rounded(variable.type.precision, values)
+        if (
+            name != "bias"
+            and unit_bits(values.reshape(-1, values.shape[-1])).max() > MAX_WEIGHT_BITS
+        ):
+            raise Unsupported(
+                f"has weights of the type {variable.type.precision}, and the core multiplies by "
+                f"at most {MAX_WEIGHT_BITS} bits: narrow that type in hls_config, as with "
+                "default_precision='fixed<16,6>'"
+            )
+        return values
 
 
 def _quant_call(node: hls.Layer, inputs: list[Any], tracer: Any = None) -> Call:
@@ -250,3 +307,8 @@ def _blamed(node: hls.Layer) -> Iterator[None]:
         yield
     except Unsupported as error:
         raise BadInput(f"Layer {node.name!r} ({node.class_name}) {error}.") from None
+    except ValueError as error:  # NumPy's, for sizes that do not match.
+        raise BadInput(
+            f"Layer {node.name!r} ({node.class_name}) does not fit its input as hls4ml's parser "
+            f"read it ({error}): {WAY_OUT}."
+        ) from None

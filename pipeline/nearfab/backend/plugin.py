@@ -5,6 +5,7 @@ hls4ml loads this module for every one of its users, so nearfab's own are import
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +52,7 @@ class AmaranthBackend(FPGABackend):
         self,
         board: str | Path | Board = "icebreaker",
         image_shape: Shape | None = None,
+        check_source: bool = True,
         **options: Any,
     ) -> dict[str, Any]:
         """Also takes the `firmware` settings that the planner aims for."""
@@ -60,7 +62,8 @@ class AmaranthBackend(FPGABackend):
         goal = {name: options[name] for name in names if options.get(name) is not None}
         return {
             "Board": board,
-            "ImageShape": image_shape and tuple(image_shape),
+            "ImageShape": image_shape,
+            "CheckSource": check_source,
             "Firmware": goal,
             "IOType": "io_stream",
             "HLSConfig": {},
@@ -72,13 +75,25 @@ class AmaranthBackend(FPGABackend):
     @model_optimizer()
     def prepare(self, model: ModelGraph) -> bool:
         from nearfab.backend.graph import has_quant_nodes, quantize_constants, read_graph
+        from nearfab.backend.source import check_against_source, restore_options
 
+        config = model.config.config
+        # convert_from_config never calls create_initial_config.
+        config |= {
+            key: v for key, v in self.create_initial_config().items() if config.get(key) is None
+        }
+        config["ImageShape"] = config["ImageShape"] and tuple(config["ImageShape"])
         if has_quant_nodes(model):
             quantize_constants(model)
             model.apply_flow(self._qonnx_flow)
         else:
+            restore_options(model)
             model.apply_flow("optimize")
         read_graph(model)  # Refuses now, rather than at compile().
+        if config["CheckSource"]:
+            check_against_source(model)
+        # hls4ml asks a backend to predict and to build, but calls into its own C++ to trace.
+        model.trace = partial(self.trace, model)
         return True
 
     def write(self, model: ModelGraph) -> None:
@@ -88,10 +103,21 @@ class AmaranthBackend(FPGABackend):
         return str(self._written(model).simulation.library)
 
     def predict(self, model: ModelGraph, x: ArrayLike) -> NDArray:
-        return self._written(model).predict(x)
+        from nearfab.backend.graph import rounded_samples
 
-    def build(self, model: ModelGraph) -> dict[str, Any]:
-        """Makes the bitstream of the model as it is now."""
+        return self._written(model).predict(rounded_samples(model, x))
+
+    def trace(self, model: ModelGraph, x: ArrayLike) -> tuple[NDArray, dict[str, NDArray]]:
+        """The simulated core's outputs, and each layer's values from the exact reference."""
+        from nearfab.backend.graph import has_quant_nodes, rounded_samples, trace_graph
+
+        self.write(model)
+        logits = self.predict(model, x)
+        reading = trace_graph(model, typed=not has_quant_nodes(model))
+        return logits, reading.evaluate(rounded_samples(model, x))[1]
+
+    def build(self, model: ModelGraph, **hls_steps: Any) -> dict[str, Any]:
+        """Makes the bitstream of the model as it is now. `csim` and the like have no effect."""
         self.write(model)
         return self._written(model).build()
 

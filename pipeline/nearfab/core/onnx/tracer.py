@@ -17,6 +17,8 @@ from numpy.typing import ArrayLike, NDArray
 from nearfab.core.errors import BadInput
 from nearfab.core.network import (
     INPUT,
+    LINEAR,
+    RELU,
     Activation,
     Add,
     Conv,
@@ -58,6 +60,13 @@ class View:
     def moved(self, index: Index) -> "View":
         return replace(self, index=index)
 
+    def values(self, maps: NDArray) -> NDArray:
+        """The tensor for each of the layer's `maps`."""
+        flat = np.pad(maps.reshape(len(maps), -1), ((0, 0), (1, 0)))
+        if self.scaling is not None:
+            flat = flat * self.scaling[0] + self.scaling[1]
+        return flat[:, self.index[0]]
+
 
 class Tracer:
     def __init__(self, input_shape: Shape) -> None:
@@ -66,6 +75,8 @@ class Tracer:
         self.layers: list[Layer] = []
         self._shapes = {INPUT: _limited(input_shape)}
         self._never_negative = set[str]()
+        self._exponents: dict[str, int] = {}
+        """For the layers whose values are known to be whole multiples of a power of two."""
 
     def pixels(self, layer: str = INPUT) -> View:
         """A layer's output, channels last."""
@@ -191,7 +202,14 @@ class Tracer:
         raised = self.clip(self.scale(view, offset=-low), 0, high - low)
         return self.scale(raised, offset=low)
 
-    def quantize(self, view: View, grid: Format) -> View:
+    def quantize(self, view: View, grid: Format, half_up: bool = False) -> View:
+        """`half_up` adds half a step first, for a `grid` that truncates."""
+        if half_up and self._exponents.get(view.layer, -math.inf) < grid.exponent:
+            if any(isinstance(each, Pool) and each.name == view.layer for each in self.layers):
+                # An average must be rounded at once. One more bit is all that the half needs.
+                finer = replace(grid, bits=grid.bits + 1, exponent=grid.exponent - 1, narrow=False)
+                view = self._each(view, Add, output=finer)
+            view = self.scale(view, offset=2.0**grid.exponent / 2)
         return self._each(view, Add, output=grid)
 
     def add(self, views: list[View]) -> View:
@@ -238,6 +256,15 @@ class Tracer:
         inherited = not isinstance(layer, Conv) and self._never_negative.issuperset(layer.inputs)
         if inherited or layer.activation.slope == 0 or (layer.output and not layer.output.signed):
             self._never_negative.add(layer.name)
+        picks = isinstance(layer, Add) or (isinstance(layer, Pool) and layer.kind == "max")
+        if layer.output:
+            self._exponents[layer.name] = layer.output.exponent
+        elif (
+            picks
+            and layer.activation in (LINEAR, RELU)
+            and self._exponents.keys() >= {*layer.inputs}
+        ):
+            self._exponents[layer.name] = min(self._exponents[name] for name in layer.inputs)
         return self.planes(layer.name)
 
     def _place(self, view: View, window: Window) -> tuple[Window, Index, bool]:
