@@ -99,7 +99,10 @@ def test_the_run_ends_with_a_bitstream_and_no_mismatch(journey):
     assert [found["stages"][name]["mismatches"] for name in ("compile", "device-test")] == [0, 0]
     assert all(s["passed"] and s["peak_memory_mb"] > 0 for s in found["stages"].values())
     assert (out / "bitstream/top.bin").stat().st_size > 100_000
-    assert "device-test (simulated)" in last.stdout
+    assert firmware["latency_ms"] == pytest.approx(
+        firmware["latency_cycles"] / firmware["clock_mhz"] / 1000
+    )
+    assert re.search(r"device-test \(simulated\) +passed +exact", last.stdout)
     assert re.search(r"core [\d,]+ frames/s.*link [\d,]+ frames/s \(simulated\)", last.stdout)
 
 

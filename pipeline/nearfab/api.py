@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
 from nearfab.core.errors import BadInput
 from nearfab.inference import Prediction, Target, predictions
 from nearfab.report.result import PAGE, REPORT, Result
+from nearfab.runner import upgrade
+from nearfab.runner.folder import RunFolder
 from nearfab.runner.request import DEFAULT_OUT, Data, Options, PathLike
 from nearfab.runner.result import existing, write_report
 from nearfab.runner.runner import run_until
@@ -41,7 +44,9 @@ def _until(last: StageName | None) -> StageFunction:
         quiet: bool = False,
         **options: Unpack[Options],
     ) -> Result:
-        with watching(quiet=quiet):
+        from nearfab.nn import keras_backend
+
+        with watching(quiet=quiet), keras_backend():
             return run_until(PIPELINE, last, Path(out), _named(data), options)
 
     stage.__name__ = stage.__qualname__ = (last or "run").replace("-", "_")
@@ -85,9 +90,18 @@ def predict(
 
 
 def report(out: PathLike = DEFAULT_OUT) -> Result:
-    """A finished run's figures. It draws report.html if that is missing, and runs no stage."""
+    """A run's figures. It runs no stage, and writes the report only if that is missing or old."""
     folder = existing(Path(out))
     if not all((folder.root / name).exists() for name in (REPORT, PAGE)):
-        with folder.locked():
-            write_report(folder, PIPELINE)
+        _rewrite_report(folder)
+    elif upgrade.is_foreign(folder):
+        with suppress(BadInput, OSError):  # The report as it is will do for a read-only folder.
+            _rewrite_report(folder)
     return Result.load(folder.root)
+
+
+def _rewrite_report(folder: RunFolder) -> None:
+    with folder.locked():
+        if upgrade.is_foreign(folder):
+            upgrade.take_over(folder, PIPELINE)
+        write_report(folder, PIPELINE)

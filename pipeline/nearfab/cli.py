@@ -5,7 +5,7 @@ import json
 import logging
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -61,7 +61,7 @@ def _stage_command(name: str) -> Callable[..., None]:
             str | None,
             _text(
                 "RECIPE|FILE",
-                "A recipe's name or .toml file, or a trained .keras, .h5 or .onnx file. "
+                "A recipe's name or .toml file, or a trained .keras, .h5, .onnx or .tflite file. "
                 "Default: estimate.",
             ),
         ] = None,
@@ -77,6 +77,9 @@ def _stage_command(name: str) -> Callable[..., None]:
         ] = None,
         port: Port = None,
         level: Level = "rtl",
+        rebuild: Annotated[
+            bool, Option("--rebuild", help="Redo results that an earlier version made.")
+        ] = False,
     ) -> None:
         from nearfab import api
         from nearfab.runner.overrides import parse_assignment
@@ -94,6 +97,7 @@ def _stage_command(name: str) -> Callable[..., None]:
                 settings=dict(map(parse_assignment, assignments or ())),
                 port=port,
                 level=level,
+                rebuild=rebuild,
             )
         except NearfabError as error:
             if error.exit_status == 1:
@@ -141,7 +145,24 @@ def report(out: Out = DEFAULT_OUT) -> None:
     """Show a run's figures, and where its report.html is."""
     from nearfab import api
 
-    _show_result(api.report(out))
+    result = api.report(out)
+    _show_result(result)
+    _warn(result.report.get("warnings", ()))
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    from nearfab.terminal import watching
+
+    with watching(sys.stderr):
+        for warning in warnings:
+            logging.getLogger(__name__).warning("%s", warning)
+
+
+def _warn_before_deploying(out: Path) -> None:
+    from nearfab.runner.artifacts import deployment_warnings
+    from nearfab.stages.pipeline import PIPELINE
+
+    _warn(deployment_warnings(out, PIPELINE))
 
 
 @app.command(rich_help_panel="Runs")
@@ -178,6 +199,7 @@ def flash(
     from nearfab.terminal import watching
     from nearfab.toolchain.flash import flash
 
+    _warn_before_deploying(out)
     with watching():
         print(flash(*bitstream(out), to))
 
@@ -201,6 +223,7 @@ def bundle(
     """Gather what it takes to use the board without nearfab."""
     from nearfab.runner.artifacts import bundle
 
+    _warn_before_deploying(out)
     print(bundle(out, destination))
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +17,8 @@ from rich.table import Table
 from rich.text import Text
 
 from nearfab.core.progress import Advance, shown_on
+from nearfab.report import figures
+from nearfab.report.figures import Report
 
 PLAIN_SECONDS = 20
 """The least time between two progress lines, where there is no bar to redraw."""
@@ -159,43 +161,61 @@ def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]], right:
     console.print(table)
 
 
-def show_summary(report: dict[str, Any], files: dict[str, Path | None]) -> None:
-    def cell(figures: dict[str, Any], name: str, style: str) -> str:
-        return "" if figures.get(name) is None else format(figures[name], style)
-
+def show_summary(report: Report, files: dict[str, Path | None]) -> None:
     notes = {"estimate": " (nearest neighbour)"}
     if report.get("device", {}).get("simulated"):
         notes["device-test"] = " (simulated)"
-    columns = {"accuracy": ".2%", "images": ",", "mismatches": ",", "seconds": ".0f"}
+    columns: dict[str, Callable[[dict[str, Any]], str]] = {
+        "Accuracy": lambda stage: cell(figures.shown_accuracy(stage), ".2%"),
+        "Balanced": lambda stage: cell(figures.shown_accuracy(stage, "balanced_accuracy"), ".2%"),
+        "Agreement": figures.agreement,
+        "Images": lambda stage: cell(stage.get("images"), ","),
+        "Seconds": lambda stage: cell(stage.get("seconds"), ".0f"),
+    }
+    if not figures.has_uneven_classes(report):
+        del columns["Balanced"]
     rows = [
         [
-            stage + notes.get(stage, ""),
-            "passed" if figures["passed"] else "FAILED",
-            *(cell(figures, name, style) for name, style in columns.items()),
+            name + notes.get(name, ""),
+            "passed" if stage["passed"] else "FAILED",
+            *(shown(stage) for shown in columns.values()),
         ]
-        for stage, figures in report["stages"].items()
+        for name, stage in report["stages"].items()
     ]
     console = console_on(sys.stdout)
     console.print()
-    show_table(["Stage", "Gate", *(name.capitalize() for name in columns)], rows, len(columns))
-    for line in (
-        *_headlines(report),
-        *(f"{name:11}{path}" for name, path in files.items() if path),
-    ):
-        console.print(printable(line), soft_wrap=True)
+    show_table(["Stage", "Gate", *columns], rows, len(columns))
+    for name, text in (*_headlines(report), *files.items()):
+        if text:
+            console.print(printable(f"{name:11}{text}"), soft_wrap=True)
 
 
-def _headlines(report: dict[str, Any]) -> Iterator[str]:
+def cell(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
+
+
+def _headlines(report: Report) -> Iterator[tuple[str, str]]:
     network, firmware, device = (report.get(name, {}) for name in ("network", "firmware", "device"))
+    if left_out := report.get("data", {}).get("left_out_of_test"):
+        yield "Data", f"{left_out:,} copies of other splits' images are left out of the test split"
     sizes = {"weights": "weights", "macs": "MACs", "weight_bytes": "bytes of weights"}
-    if found := [f"{network[name]:,} {unit}" for name, unit in sizes.items() if name in network]:
-        yield "Network    " + ", ".join(found)
-    if "bitstream" in report["stages"] and firmware.get("fmax_mhz"):
-        chip = "{board}: {luts:,} LUTs, {dsps} DSPs, {brams} block RAMs, {clock_mhz:.4g} MHz"
-        yield "Chip       " + chip.format(**firmware)
+    yield "Network", _counts(network, sizes)
+    chip = _counts(firmware, {"luts": "LUTs", "dsps": "DSPs", "brams": "block RAMs"})
+    planned = "" if firmware.get("clock_mhz") else " (planned)"
+    if clock := figures.clock_mhz(firmware):
+        chip += f", {clock:.4g} MHz"
+    if style := firmware.get("style"):
+        chip = f"{style} core, {chip}"
+    yield "Board", firmware.get("board", "") + f": {chip}{planned}" * bool(chip)
+    if core := figures.core_rate(firmware):
         link = "not measured until device-test"
         if rate := device.get("link_frames_per_second"):
-            link = f"{rate:,.0f} frames/s" + " (simulated)" * device["simulated"]
-        if core := firmware.get("frames_per_second"):
-            real = device.get("simulated") is False
-            yield f"Speed      core {core:,.0f} frames/s{' (simulated)' * (not real)}; link {link}"
+            link = f"{figures.significant(rate)} frames/s" + " (simulated)" * device["simulated"]
+        how = "" if device.get("simulated") is False and rate else " (simulated)"
+        yield "Speed", f"core {figures.significant(core)} frames/s{how}; link {link}"
+        if latency := firmware.get("latency_ms"):
+            yield "Latency", f"{figures.significant(latency)} ms{how}"
+
+
+def _counts(section: dict[str, Any], units: dict[str, str]) -> str:
+    return ", ".join(f"{section[name]:,} {unit}" for name, unit in units.items() if name in section)

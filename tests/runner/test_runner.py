@@ -17,59 +17,10 @@ from nearfab.runner import artifacts
 from nearfab.runner.folder import RunFolder
 from nearfab.runner.runner import MAX_REPLANS
 from nearfab.runner.stage import Replan
-from nearfab.stages import pipeline
-from nearfab.stages.pipeline import STAGE_NAMES
-from tests.runner.toy_pipeline import RECIPE, ToyPipeline
+from tests.runner.toy_pipeline import ALL, OUT, RECIPE, raising, report, visible
 from tests.synthetic import patterns, write_npz
 
-ALL = list(STAGE_NAMES)
-OUT = Path("build/default")
-
-
-@pytest.fixture(autouse=True)
-def toy(tmp_path, monkeypatch):
-    toy = ToyPipeline()
-    monkeypatch.setattr(pipeline, "_stage", toy.stage)
-    monkeypatch.setattr(
-        "nearfab.report.page.write_report", lambda out: (out / "report.html").touch()
-    )
-    (tmp_path / "project").mkdir()
-    monkeypatch.chdir(tmp_path / "project")
-    write_npz("data.npz")
-    return toy
-
-
-@pytest.fixture
-def builds(toy):
-    """Runs a command, and says which stages it built."""
-
-    def builds(*data, command=api.run, **options):
-        toy.built.clear()
-        command(*data, **options)
-        return list(toy.built)
-
-    return builds
-
-
-@pytest.fixture
-def done(builds):
-    assert builds("data.npz") == ALL
-
-
-def visible(folder=OUT):
-    files = (path for path in folder.rglob("*") if path.is_file() and ".nearfab" not in path.parts)
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
-
-
-def report():
-    return json.loads((OUT / "report.json").read_text())
-
-
-def raising(error):
-    def hook(_):
-        raise error
-
-    return hook
+pytestmark = pytest.mark.usefixtures("toy")
 
 
 def test_a_bare_command_continues_the_run_and_repeats_nothing(builds):
@@ -376,12 +327,6 @@ def test_arrays_make_a_run_that_any_command_continues(builds):
     assert builds() == ALL[2:]
     assert builds(arrays) == builds("data.npz") == []
     assert not list(OUT.glob(".nearfab/inputs/*"))
-
-
-def test_an_upgrade_rebuilds_even_when_the_source_of_the_data_is_gone(done, builds, monkeypatch):
-    Path("data.npz").unlink()
-    monkeypatch.setattr("nearfab.runner.runner._version", lambda name: "99")
-    assert builds() == ALL
 
 
 def test_a_slow_clock_is_planned_for_from_compile_on(toy, builds):

@@ -9,12 +9,9 @@ from typing import Any
 import jinja2
 
 from nearfab.data import LoadedDataset
-from nearfab.report import curves
+from nearfab.report import curves, figures
 from nearfab.report.layers import layer_rows
 from nearfab.report.mistakes import find_mistakes
-
-_MODELS = ("quantize", "freeze", "train")
-"""The stages that score the whole test split, the nearest to the hardware first."""
 
 
 def write_report(folder: Path) -> Path:
@@ -32,7 +29,7 @@ def render(folder: Path) -> str:
     stages, private = report["stages"], folder / ".nearfab"
     recorded = private / "detail.json"
     detail = json.loads(recorded.read_bytes()) if recorded.exists() else {}
-    scored = next((name for name in _MODELS if "accuracy" in stages.get(name, {})), None)
+    scored = figures.scored_stage(report)
     mistakes = None
     if scored and "predictions" in detail.get(scored, {}) and (private / "dataset").exists():
         dataset = LoadedDataset.load(private / "dataset")
@@ -51,6 +48,8 @@ def render(folder: Path) -> str:
             layers=layer_rows(folder, report, detail),
             mistakes=mistakes,
             curves=curves,
+            figures=figures,
+            uneven=figures.has_uneven_classes(report),
         )
     )
 
@@ -68,7 +67,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {
         "whole": _or_blank(lambda value: f"{value:,.0f}"),
         "percent": _or_blank(lambda value, places=2: f"{value:.{places}%}"),
-        "rate": _or_blank(lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}"),
+        "rate": _or_blank(figures.significant),
         "duration": _or_blank(_duration),
     }
     return environment

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from nearfab.core.board import Board, load_board
 from nearfab.core.errors import BadInput
+from nearfab.runner.deployed import PREPARATION, holder, observations
 from nearfab.runner.folder import DATASET, RunFolder
 from nearfab.runner.hashing import file_digest
 from nearfab.runner.options import RememberedOptions
 from nearfab.runner.result import existing
-
-PREPARATION = f"{DATASET}/preparation.json"
+from nearfab.runner.stage import Pipeline
 
 
 def output(folder: RunFolder, name: str) -> Path:
@@ -21,15 +21,34 @@ def output(folder: RunFolder, name: str) -> Path:
     return folder.root / name
 
 
+def deployable(out: Path) -> RunFolder:
+    """Where the last bitstream that passed is, with all that goes with it."""
+    return holder(existing(out), "bitstream")
+
+
+def deployment_warnings(out: Path, pipeline: Pipeline) -> list[str]:
+    folder = deployable(out)
+    kept = [record for record in pipeline.in_order(folder.records()) if record.is_inherited]
+    warnings = [fault for record in kept for fault in pipeline.known_faults(folder, record)]
+    if not all(record.figures["passed"] for record in observations(existing(out))):
+        warnings.append("This bitstream failed its last test on a real board.")
+    if folder.root != out.resolve():
+        warnings.append(
+            "The run has changed since this bitstream was made. It is the last one that passed; "
+            "`nearfab run` makes a new one."
+        )
+    return warnings
+
+
 def bitstream(out: Path) -> tuple[Path, Board]:
-    folder = existing(out)
+    folder = deployable(out)
     return output(folder, "bitstream"), board_as_built(folder)
 
 
 def bundle(out: Path, destination: Path) -> Path:
     from nearfab.board.bundle import write_bundle
 
-    folder = existing(out)
+    folder = deployable(out)
     for name in ("rtl", "bitstream"):
         output(folder, name)
     board = board_as_built(folder)

@@ -41,7 +41,8 @@ def collected_warnings(figures: dict[str, Any]) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         if handler.buffer:
-            figures.setdefault("warnings", []).extend(each.getMessage() for each in handler.buffer)
+            told = [*figures.get("warnings", ()), *(each.getMessage() for each in handler.buffer)]
+            figures["warnings"] = list(dict.fromkeys(told))
 
 
 def _flush() -> None:

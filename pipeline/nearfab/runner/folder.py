@@ -15,35 +15,20 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.runner.hashing import digest, file_digest, stamp
+from nearfab.runner.record import PRIVATE, Record
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-PRIVATE = ".nearfab"
 DATASET = f"{PRIVATE}/dataset"
 OPTIONS, FAILURE, _MOVES = "run.json", "failure.json", "moves.json"
 EARLIER_RESULTS = 2
-"""How many superseded results each stage keeps, so that going back to one costs nothing."""
+"""How many superseded results each stage keeps, so that going back to one costs nothing.
 
-
-class Record(BaseModel):
-    """What one execution of a stage made and measured."""
-
-    stage: str
-    key: str = ""
-    files: dict[str, tuple[str, str]] = {}
-    """The digest and the stamp of each file, by its path in the run folder."""
-    figures: dict[str, Any] = {}
-    sections: dict[str, dict[str, Any]] = {}
-    detail: dict[str, Any] = {}
-
-    @property
-    def outputs(self) -> set[str]:
-        return {DATASET if name.startswith(DATASET) else name.split("/")[0] for name in self.files}
+What another version made is kept besides, for good.
+"""
 
 
 class RunFolder:
@@ -105,6 +90,9 @@ class RunFolder:
         values = self.read(f"stages/{stage}.json")
         return Record(**values) if values else None
 
+    def save(self, record: Record) -> None:
+        write_atomically(self._record_path(record.stage), _json(dict(record)))
+
     def records(self) -> list[Record]:
         names = sorted(path.stem for path in self.private.glob("stages/*.json"))
         return [record for name in names if (record := self.record(name))]
@@ -161,25 +149,35 @@ class RunFolder:
         shutil.rmtree(self.private / "work" / stage, ignore_errors=True)
 
     def publish(self, record: Record, staging: Path, outputs: Iterable[str]) -> None:
-        for path in _files(staging / output for output in outputs):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-            name = path.relative_to(staging).as_posix()
-            record.files[name] = file_digest(path), stamp(path.stat())
-        write_atomically(staging / "record.json", _json(dict(record)))
+        _seal(record, staging, outputs)
         self._bring_in(record, staging)
         shutil.rmtree(staging, ignore_errors=True)
         self.clear_work(record.stage)
-        earlier = sorted(self.private.glob(f"earlier/{record.stage}/*"), key=os.path.getmtime)
-        for path in earlier[:-EARLIER_RESULTS]:
+        shelves = sorted(self.private.glob(f"earlier/{record.stage}/*"), key=os.path.getmtime)
+        own = [path for path in shelves if not ((r := _record_in(path)) and r.is_inherited)]
+        for path in own[:-EARLIER_RESULTS]:
             shutil.rmtree(path)
 
-    def reject(self, stage: str, staging: Path) -> None:
+    def reject(self, record: Record, staging: Path, reusable: Iterable[str]) -> None:
         """Keep what failed its gate where it can be looked at, but not used by mistake."""
-        path = self.private / "rejected" / stage
+        if reusable:
+            _seal(record, staging, reusable)
+        path = self.private / "rejected" / record.stage
         shutil.rmtree(path, ignore_errors=True)
         path.parent.mkdir(exist_ok=True)
         staging.rename(path)
+
+    def take_rejected(self, wanted: Record, staging: Path) -> Record | None:
+        """Moves in the outputs that were built as `wanted` would be, but failed another gate."""
+        path = self.private / "rejected" / wanted.stage
+        record, rejected = _record_in(path), RunFolder(path)
+        if not record or record.gate_key == wanted.gate_key:
+            return None
+        is_alike = (record.key, record.made_with) == (wanted.key, wanted.made_with)
+        if not is_alike or not rejected.is_whole(record) or rejected.changed(record):
+            return None
+        path.replace(staging)
+        return record
 
     def disown(self, record: Record) -> None:
         """Forget the stage. Its files stay, as the user's."""
@@ -195,25 +193,31 @@ class RunFolder:
             shelf = self.private / "edited" / f"{record.stage}-{time.time_ns()}"
             log.warning("%s was out of date and held your changes; see %s.", outputs[0], shelf)
         else:
-            shelf = self._shelf(record.stage, record.key)
+            shelf = self._shelf(record)
             shutil.rmtree(shelf, ignore_errors=True)
         moves = [(self._record_path(record.stage), shelf / "record.json")]
         self._move(moves + [(self.root / name, shelf / name) for name in outputs])
 
-    def restore(self, stage: str, key: str) -> bool:
-        """Bring back a shelved result, if there is a whole one for this key."""
-        shelf = self._shelf(stage, key)
-        if not (shelf / "record.json").exists():
-            return False
-        record = Record(**json.loads((shelf / "record.json").read_bytes()))
-        whole = all((shelf / name).is_file() for name in record.files)
-        if whole:
-            self._bring_in(record, shelf)
-        shutil.rmtree(shelf)
-        return whole
+    def restore(self, stage: str, key: str, like: Record | None = None) -> bool:
+        """Bring back a shelved result, if there is a whole one for this key.
 
-    def _shelf(self, stage: str, key: str) -> Path:
-        return self.private / "earlier" / stage / key[:16]
+        This version's comes first, unless `like` asks for another's.
+        """
+        shelves = self.private.glob(f"earlier/{stage}/{key[:16]}*")
+        for shelf in [self._shelf(like)] if like else sorted(shelves):
+            if not (record := _record_in(shelf)):
+                continue
+            whole = all((shelf / name).is_file() for name in record.files)
+            if whole:
+                self._bring_in(record, shelf)
+            shutil.rmtree(shelf)
+            return whole
+        return False
+
+    def _shelf(self, record: Record) -> Path:
+        # A rebuilt result has the same key as the one that it replaced.
+        maker = f"-{digest(record.made_by)[:8]}" * record.is_inherited
+        return self.private / "earlier" / record.stage / (record.key[:16] + maker)
 
     def _record_path(self, stage: str) -> Path:
         return self.private / "stages" / f"{stage}.json"
@@ -247,6 +251,20 @@ class RunFolder:
             if inside and source.exists() and not target.exists():
                 source.rename(target)
         (self.private / _MOVES).unlink(missing_ok=True)
+
+
+def _seal(record: Record, staging: Path, outputs: Iterable[str]) -> None:
+    for path in _files(staging / output for output in outputs):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        name = path.relative_to(staging).as_posix()
+        record.files[name] = file_digest(path), stamp(path.stat())
+    write_atomically(staging / "record.json", _json(dict(record)))
+
+
+def _record_in(shelf: Path) -> Record | None:
+    path = shelf / "record.json"
+    return Record(**json.loads(path.read_bytes())) if path.exists() else None
 
 
 def _files(paths: Iterable[Path]) -> list[Path]:

@@ -23,6 +23,8 @@ class RememberedOptions(BaseModel):
     """The content of run.json."""
 
     format: int = FORMAT
+    version: str = ""
+    """The nearfab whose keys the records have."""
     root: str = ""
     """Where the folder was, to find its inputs again if they have moved with it."""
     config: str | None = None
@@ -32,9 +34,13 @@ class RememberedOptions(BaseModel):
     copies: dict[str, str] = {}
     """The folder's own copy of each input file, by the setting that names it."""
     data_stamp: str = ""
+    same_data: dict[str, str] = {}
+    """Stamps of sources that hold an inherited dataset's images, each with that dataset's stamp."""
     replans: dict[str, dict[str, float]] = {}
     """The logic share and clock that the bitstream stage asked for, by what was being compiled."""
     warnings: list[str] = []
+    unjudged: list[str] = []
+    """Stages past the last command's, whose gates have new settings."""
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:

@@ -9,12 +9,14 @@ from typing import Any, TypedDict
 
 from nearfab.core.board import load_board
 from nearfab.core.errors import BadInput
-from nearfab.core.recipe import recipe_path
+from nearfab.core.model_kinds import file_format, model_kind
+from nearfab.core.recipe import recipe_names, recipe_path
 from nearfab.core.settings import Config, Settings
-from nearfab.core.settings.data import NAMES, DataSettings
+from nearfab.core.settings.data import NAMES
 from nearfab.runner.folder import DATASET, RunFolder
 from nearfab.runner.options import RememberedOptions
 from nearfab.runner.overrides import anchored, flattened, nested
+from nearfab.runner.record import version
 from nearfab.runner.run import ARCHITECTURE, Level, Run
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,7 @@ class Options(TypedDict, total=False):
     settings: Mapping[str, Any]
     port: str | None
     level: Level
+    rebuild: bool
 
 
 @dataclass
@@ -55,36 +58,59 @@ class Request:
     remembered: RememberedOptions
     files: dict[str, Path] = field(default_factory=dict)
     """The user's own model, board and plan files, by their setting's name."""
+    rebuild: bool = False
+    """Whether to make again what other versions of nearfab or of its tools made."""
+    names_data: bool = False
+    data_is_gone: bool = False
 
 
 def resolve(folder: RunFolder, data: Data, options: Options) -> Request:
     if unknown := set(options) - set(Options.__annotations__):
         raise TypeError(f"There is no option {unknown.pop()!r}.")
     remembered = RememberedOptions.of(folder)
+    remembered.version = version()
     named = _take_in(remembered, folder, data, options)
-    config, files = remembered.parse(), {}
-    if Path(config.board).is_absolute():
-        files["board"] = remembered.file("board", Path(config.board), folder)
-    if Path(config.model).is_absolute():
-        files["model"] = remembered.file("model", Path(config.model), folder)
-    sections = {name: getattr(config, name) for name in Settings.model_fields}
-    if config.firmware.plan:
-        plan = files["firmware.plan"] = remembered.file(
-            "firmware.plan", config.firmware.plan, folder
-        )
-        sections["firmware"] = config.firmware.model_copy(update={"plan": plan})
+    config = remembered.parse()
+    if Path(config.model).exists() and config.model not in ("estimate", *recipe_names()):
+        file_format(Path(config.model))  # Refuses what is not worth copying.
+    files = {role: remembered.file(role, path, folder) for role, path in _files(config).items()}
+    run = _run(folder, remembered, files)
+    if run.model_file and config.model == "estimate":
+        log.info("Using your %s. Delete it to have one estimated.", run.model_file)
+    run.port, run.level = options.get("port"), options.get("level", "rtl")
+    request = Request(run, remembered, files, bool(options.get("rebuild")))
+    request.names_data = any(name.startswith("data.") or name == "seed" for name in named)
+    run.data_stamp = remembered.data_stamp = _data_stamp(request)
+    return request
 
+
+def as_remembered(folder: RunFolder, remembered: RememberedOptions) -> Run:
+    """The run as its last command saw it, whatever has become of the user's files since."""
+    inputs = folder.private / "inputs"
+    files = {role: inputs / remembered.copies[role] for role in _files(remembered.parse())}
+    run = _run(folder, remembered, files)
+    run.data_stamp = remembered.data_stamp
+    return run
+
+
+def _files(config: Config) -> dict[str, Path]:
+    named = {"board": config.board, "model": config.model, "firmware.plan": config.firmware.plan}
+    return {role: Path(name) for role, name in named.items() if name and Path(name).is_absolute()}
+
+
+def _run(folder: RunFolder, remembered: RememberedOptions, files: dict[str, Path]) -> Run:
+    config = remembered.parse()
+    sections = {name: getattr(config, name) for name in Settings.model_fields}
+    if plan := files.get("firmware.plan"):
+        sections["firmware"] = config.firmware.model_copy(update={"plan": plan})
     board = load_board(files.get("board", config.board))
     run = Run(folder, Settings(**sections), config.seed, board)
-    run.port, run.level = options.get("port"), options.get("level", "rtl")
     _choose_model(run, config, files.get("model"), remembered)
     if run.model_kind == "recipe" and (size := run.recipe.image_size) and not config.data.size:
         fit = config.data.fit if "fit" in config.data.model_fields_set else "crop"
         sized = config.data.model_copy(update={"size": size, "fit": fit})
         run.settings = run.settings.model_copy(update={"data": sized})
-    data_is_new = any(name.startswith("data.") or name == "seed" for name in named)
-    run.data_stamp = remembered.data_stamp = _data_stamp(run, None if data_is_new else remembered)
-    return Request(run, remembered, files)
+    return run
 
 
 def _take_in(
@@ -120,7 +146,6 @@ def _choose_model(
     own = run.path(ARCHITECTURE)
     if config.model == "estimate":
         if run.architecture_is_users:
-            log.info("Using your %s. Delete it to have one estimated.", own)
             file = own
     elif file is None:
         file = recipe_path(config.model)
@@ -128,28 +153,30 @@ def _choose_model(
         return
     run.model_file = file
     run.model_stamp = remembered.copies.get("model", "").split("/")[0]
-    if file.suffix.lower() == ".toml":
-        run.model_kind = "recipe"
-    elif file.suffix.lower() in (".keras", ".h5"):
-        run.model_kind = "keras"
-    elif file.suffix.lower() == ".onnx":
-        from nearfab.core.onnx.load import is_quantized, load_model
-
-        run.model_kind = "qonnx" if is_quantized(load_model(file)) else "onnx"
-    else:
-        raise BadInput(f"{file} is not a .toml recipe or a .keras, .h5 or .onnx model.")
+    run.model_kind = model_kind(file)
 
 
-def _data_stamp(run: Run, earlier: RememberedOptions | None) -> str:
+def _data_stamp(request: Request) -> str:
     from nearfab.data import fingerprint
 
-    gone = _missing(run.settings.data)
-    if gone and earlier and earlier.data_stamp and run.path(DATASET).exists():
+    run, remembered = request.run, request.remembered
+    stored = None if request.names_data else run.folder.maker(DATASET)
+    gone = next((path for path in source_paths(run) if not path.exists()), None)
+    if gone and stored:
         log.info("%s is gone, so the run's own copy of the dataset is used.", gone)
-        return earlier.data_stamp
-    return fingerprint(run.settings.data)
+        request.data_is_gone = True
+        return remembered.data_stamp
+    try:
+        stamp = fingerprint(run.settings.data)
+    except BadInput as error:
+        if request.rebuild or not (stored and stored.is_inherited):
+            raise
+        log.warning("The run's own copy of the dataset is used, since its source fails: %s", error)
+        return remembered.data_stamp
+    return remembered.same_data.get(stamp, stamp)
 
 
-def _missing(data: DataSettings) -> Path | None:
+def source_paths(run: Run) -> list[Path]:
+    data = run.settings.data
     paths = [None if data.source in NAMES else Path(data.source), data.test, data.validation]
-    return next((path for path in paths if path and not path.exists()), None)
+    return [path for path in paths if path]

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from nearfab.core.settings import Settings
-from nearfab.runner.folder import DATASET, Record, RunFolder
+from nearfab.runner.folder import DATASET, RunFolder
+from nearfab.runner.record import Record
 
 if TYPE_CHECKING:
     from nearfab.core.board import Board
     from nearfab.core.recipe import Recipe
     from nearfab.data import LoadedDataset
 
-ModelKind = Literal["estimate", "recipe", "keras", "onnx", "qonnx"]
+ModelKind = Literal["estimate", "recipe", "keras", "onnx", "qonnx", "tflite"]
 Level = Literal["rtl", "bitstream"]
 ARCHITECTURE = "architecture.toml"
 
@@ -27,7 +28,7 @@ class Run:
     seed: int
     board: Board
     model_kind: ModelKind = "estimate"
-    """Recipes enter the pipeline at train, Keras and ONNX files at freeze, and QONNX at compile."""
+    """Recipes enter the pipeline at train, float models at freeze, and QONNX at compile."""
     model_file: Path | None = None
     """The recipe or trained model that the user gave."""
     model_stamp: str = ""
@@ -51,7 +52,7 @@ class Run:
 
     @property
     def is_imported(self) -> bool:
-        return self.model_kind in ("keras", "onnx", "qonnx")
+        return self.model_kind not in ("estimate", "recipe")
 
     @property
     def architecture_is_users(self) -> bool:

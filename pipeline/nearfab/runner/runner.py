@@ -3,18 +3,19 @@
 import logging
 import tempfile
 from collections import defaultdict
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 from nearfab.core.errors import BadInput, DoesNotFit, GateFailed
 from nearfab.report.result import PAGE, REPORT, Result
+from nearfab.runner import deployed, upgrade
 from nearfab.runner.capture import output_to
-from nearfab.runner.execute import execute, recording_failure
-from nearfab.runner.folder import DATASET, FAILURE, OPTIONS, Record, RunFolder
-from nearfab.runner.hashing import digest
+from nearfab.runner.execute import execute, judge_again, recording_failure
+from nearfab.runner.folder import DATASET, FAILURE, OPTIONS, RunFolder
+from nearfab.runner.kept_dataset import compare_source
+from nearfab.runner.keys import Changes, Keys
+from nearfab.runner.record import Record, version
 from nearfab.runner.request import Data, Options, Request, resolve
-from nearfab.runner.result import verdict, write_report
+from nearfab.runner.result import standing_warnings, verdict, write_report
 from nearfab.runner.run import ARCHITECTURE
 from nearfab.runner.stage import Pipeline, Replan, Stage
 from nearfab.runner.usage import Usage
@@ -22,7 +23,6 @@ from nearfab.runner.usage import Usage
 log = logging.getLogger(__name__)
 
 MAX_REPLANS = 3
-_version = cache(version)
 
 
 def run_until(
@@ -31,6 +31,8 @@ def run_until(
     """Bring every stage up to `last` up to date. None is as far as the board goes."""
     folder = RunFolder(out)
     with folder.locked(), tempfile.TemporaryFile() as noise, output_to(noise):
+        if upgrade.is_foreign(folder):
+            upgrade.take_over(folder, pipeline)
         runner = Runner(pipeline, resolve(folder, data, options), last)
         runner.check()
         return runner.execute()
@@ -39,52 +41,44 @@ def run_until(
 class Runner:
     def __init__(self, pipeline: Pipeline, request: Request, last: str | None) -> None:
         self.request, self.run, self.remembered = request, request.run, request.remembered
-        self.folder, self.settings, self.board = self.run.folder, self.run.settings, self.run.board
+        self.folder = self.run.folder
         self.pipeline, self.stages = pipeline, pipeline.stages_of(self.run)
         end = pipeline.position(pipeline.last_of(self.run, last))
         self.wanted = [stage for stage in self.stages if pipeline.position(stage.name) <= end]
-        self.planner = next(stage for stage in self.stages if stage.plans)
+        self.keys = Keys(self.run, self.stages, self.remembered.replans)
         self.usage: dict[str, Usage] = defaultdict(Usage)
-        self.built: set[str] = set()
-
-    def key(self, stage: Stage) -> str:
-        self._set_up(stage)
-        # The stored dataset outlasts an upgrade, since its source may be long gone.
-        tools = [_version(t) for t in ("nearfab", *stage.tools) if not stage.prepares]
-        return digest([stage.name, tools, stage.depends(self.run)])
-
-    def _set_up(self, stage: Stage) -> None:
-        """From the planner on, a re-plan's changes stand in for the user's settings and board."""
-        self.run.settings, self.run.board = self.settings, self.board
-        if self.stages.index(stage) < self.stages.index(self.planner):
-            return
-        changes = self._replanned()
-        if share := changes.get("logic_share"):
-            firmware = self.settings.firmware.model_copy(update={"logic_share": share})
-            self.run.settings = self.settings.model_copy(update={"firmware": firmware})
-        if clock := changes.get("clock_mhz"):
-            chip = self.board.chip.model_copy(update={"clock_mhz": clock})
-            self.run.board = self.board.model_copy(update={"chip": chip})
-
-    def _replanned(self) -> dict[str, float]:
-        return self.remembered.replans.get(self._plan_key(), {})
-
-    def _plan_key(self) -> str:
-        return digest([self.run.digest("quantized.onnx"), self.board, self.settings.firmware])
+        self.built: set[Stage] = set()
 
     def is_current(self, stage: Stage) -> bool:
         record = self.folder.record(stage.name)
-        if stage.observes(self.run) and stage.name not in self.built:
-            return False  # Nothing on disk says what is on the board now.
-        return bool(record and self.folder.is_whole(record) and record.key == self.key(stage))
+        return bool(
+            record
+            and not stage.observes(self.run)  # Nothing on disk says what is on the board now.
+            and self.folder.is_whole(record)
+            and record.key == self.keys.of(stage)
+        )
+
+    def _is_due(self, stage: Stage) -> bool:
+        """Whether it must be built, as things stand."""
+        if not self.is_current(stage):
+            return True
+        record = self.folder.record(stage.name)
+        can_be_made = not (DATASET in stage.outputs and self.request.data_is_gone)
+        is_asked = self.request.rebuild and stage in self.wanted and can_be_made
+        return bool(is_asked and record and record.made_with != _versions(stage))
+
+    def _has_new_gate(self, stage: Stage) -> bool:
+        record = self.folder.record(stage.name)
+        return bool(record and record.gate_key != self.keys.of_gate(stage))
 
     def check(self) -> None:
         """Refuse now, with the folder as it was, whatever is known to fail later."""
         self._check_names()
-        first = next((stage for stage in self.wanted if not self.is_current(stage)), None)
+        self._keep_inherited_dataset()
+        first = next((stage for stage in self.wanted if self._is_due(stage)), None)
         if first is None:
             return
-        self._set_up(self.stages[0])
+        self.keys.set_up(self.stages[0])
         self.remembered.warnings = []
         for stage in self.stages[self.stages.index(first) :]:
             try:
@@ -109,19 +103,40 @@ class Runner:
                 if path.resolve().is_relative_to(self.run.path(output).resolve()):
                     raise BadInput(f"This run would replace {path}. Copy it, and name the copy.")
 
+    def _keep_inherited_dataset(self) -> None:
+        """Touched or moved files would be split anew, and so cost every later result."""
+        reader, record = self.stages[0], self.folder.maker(DATASET)
+        if not record or not record.is_inherited or self.request.rebuild or self.is_current(reader):
+            return
+        stamp, stored = self.run.data_stamp, self.folder.read(OPTIONS)["data_stamp"]
+        self.run.data_stamp = stored
+        is_same = self.is_current(reader) and compare_source(
+            self.run, reader, self.request.names_data
+        )
+        if is_same is False:
+            self.run.data_stamp = stamp
+            return
+        vars(self.run).pop("dataset", None)
+        self.remembered.data_stamp = stored
+        if is_same:
+            self.remembered.same_data[stamp] = stored
+
     def execute(self) -> Result:
         earlier = {name: self.folder.read(name) for name in (OPTIONS, FAILURE)}
         before = self.folder.records()
         self._hand_over()
+        self._keep_deployed()
         if self._data_only_moved():
             self._bring_up(self.wanted.pop(0))
         self.settle()
+        later = [stage for stage in self.stages if stage not in self.wanted]
+        self.remembered.unjudged = [stage.name for stage in later if self._has_new_gate(stage)]
         self.remembered.save(self.folder, self.request.files)
         self.folder.write(FAILURE, None)
         try:
             self._advance()
         except BadInput:
-            if earlier[OPTIONS] and all(s.prepares for s in self.stages if s.name in self.built):
+            if earlier[OPTIONS] and all(stage.prepares for stage in self.built):
                 self._go_back(before, earlier)
             self._report_failure()
             raise
@@ -129,12 +144,21 @@ class Runner:
             self._report_failure()
             raise
         self.remembered.drop_unused_copies(self.folder)
+        if any(stage.deploys and self.folder.record(stage.name) for stage in self.stages):
+            deployed.drop_last(self.folder)
+        for warning in standing_warnings(self.folder, self.pipeline):
+            log.warning("%s", warning)
         return write_report(self.folder, self.pipeline)
 
     def _data_only_moved(self) -> bool:
         """Then it is taken in before anything is judged stale, and later results stay put."""
         is_stale = self.folder.maker(DATASET) and not self.is_current(self.stages[0])
         return bool(is_stale) and self.run.dataset.digest == self.run.digest("dataset")
+
+    def _keep_deployed(self) -> None:
+        for index, stage in enumerate(self.stages):
+            if stage.deploys and any(map(self._is_due, self.stages[: index + 1])):
+                deployed.keep_last(self.folder, stage.deploys)
 
     def _hand_over(self) -> None:
         """An output that the user edited to train from, or names as the model, is now theirs."""
@@ -151,7 +175,7 @@ class Runner:
                 self.folder.shelve(record)
         for record in records:
             if not self.folder.record(record.stage):
-                self.folder.restore(record.stage, record.key)
+                self.folder.restore(record.stage, record.key, like=record)
         for name, value in private.items():
             self.folder.write(name, value)
 
@@ -168,11 +192,15 @@ class Runner:
                 self.folder.shelve(record)
         unbroken = True
         for stage in self.stages:
-            if unbroken and self.is_current(stage):
-                continue
-            if stale := self.folder.record(stage.name):
-                self.folder.shelve(stale)
-            unbroken = unbroken and self.folder.restore(stage.name, self.key(stage))
+            if unbroken and not self.is_current(stage):
+                self._shelve(stage)
+                unbroken = self.folder.restore(stage.name, self.keys.of(stage))
+            elif not unbroken:
+                self._shelve(stage)
+
+    def _shelve(self, stage: Stage) -> None:
+        if record := self.folder.record(stage.name):
+            self.folder.shelve(record)
 
     def _advance(self) -> None:
         index = replans = 0
@@ -182,7 +210,7 @@ class Runner:
                 self._bring_up(stage)
                 index += 1
             except Replan as miss:
-                if replans == MAX_REPLANS or self.settings.firmware.plan:
+                if replans == MAX_REPLANS or self.keys.settings.firmware.plan:
                     raise
                 replans += 1
                 self._replan(miss)
@@ -191,39 +219,57 @@ class Runner:
         change, failure = _in_words(miss.changes), self.folder.read(FAILURE)
         log.warning("%s Compiling again, for %s.", miss, change)
         self.folder.write(FAILURE, None)
-        before = self.remembered.replans
-        self.remembered.replans = {self._plan_key(): self._replanned() | miss.changes}
-        self.settle()
+        before = self.keys.replans
+        self._plan_for({self.keys.of_plan(): self.keys.replanned | miss.changes})
         try:
-            self._bring_up(self.planner)
+            self._bring_up(next(stage for stage in self.stages if stage.plans))
         except DoesNotFit as error:
-            self.remembered.replans = before
-            self.settle()
-            failure["figures"]["message"] += f" There is no plan for {change}. {error}"
+            self._plan_for(before)
+            figures = failure["figures"]
+            figures["message"] += f" There is no plan for {change}. {error}"
             self.folder.write(FAILURE, failure)
-            raise GateFailed(
-                f"{failure['stage']} failed. {failure['figures']['message']}"
-            ) from None
+            raise GateFailed(f"{failure['stage']} failed. {figures['message']}") from None
         self.remembered.save(self.folder, {})
+
+    def _plan_for(self, replans: dict[str, Changes]) -> None:
+        self.remembered.replans = self.keys.replans = replans
+        self.settle()
 
     def _bring_up(self, stage: Stage) -> None:
         record = self.folder.record(stage.name)
-        if record and self.is_current(stage):
-            with recording_failure(self.folder, Record(stage=stage.name), Usage()):
-                self.folder.require_unchanged(record)
-            _tell(stage, record, "up to date")
+        if record and not self._is_due(stage):
+            self._confirm(stage, record)
             return
-        if record:
-            self.folder.shelve(record)
+        self._shelve(stage)
         write_report(self.folder, self.pipeline, page=False)
-        record = Record(stage=stage.name, key=self.key(stage))
-        if stage.plans and (changes := self._replanned()):
+        record = Record(
+            stage=stage.name,
+            key=self.keys.of(stage),
+            gate_key=self.keys.of_gate(stage),
+            made_with=_versions(stage),
+            observed=stage.observes(self.run),
+        )
+        if stage.plans and (changes := self.keys.replanned):
             note = f"The first plan was too large or slow; this one has {_in_words(changes)}."
             record.figures["warnings"] = [note]
         execute(stage, self.run, record, self.usage[stage.name])
         _tell(stage, record, f"{record.figures['seconds']:.0f} s")
-        self.built.add(stage.name)
+        self.built.add(stage)
         self.settle()
+
+    def _confirm(self, stage: Stage, record: Record) -> None:
+        with recording_failure(self.folder, Record(stage=stage.name), Usage()):
+            self.folder.require_unchanged(record)
+        if self._has_new_gate(stage):
+            record = judge_again(stage, self.run, record, self.keys.of_gate(stage))
+            _tell(stage, record, "checked again")
+        else:
+            kept = f"kept from {record.made_by}"
+            _tell(stage, record, kept if record.is_inherited else "up to date")
+
+
+def _versions(stage: Stage) -> dict[str, str]:
+    return {name: version(name) for name in ("nearfab", *stage.tools)}
 
 
 def _tell(stage: Stage, record: Record, how: str) -> None:
@@ -231,5 +277,5 @@ def _tell(stage: Stage, record: Record, how: str) -> None:
         log.info("%s (%s)", verdict(stage, record.figures), how)
 
 
-def _in_words(changes: dict[str, float]) -> str:
+def _in_words(changes: Changes) -> str:
     return ", ".join(f"{name} = {value:.3g}" for name, value in changes.items())

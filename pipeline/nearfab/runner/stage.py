@@ -6,7 +6,7 @@ a run with nothing to do imports every stage and calls every `depends`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+    from nearfab.runner.folder import RunFolder
+    from nearfab.runner.record import Record
     from nearfab.runner.run import Run
 
 
@@ -42,17 +44,21 @@ class Job:
 
     def score(self, logits: NDArray[Any], indices: NDArray[np.intp] | None = None) -> None:
         """Record the accuracy of logits for the whole test split, or for `indices` of it."""
+        from nearfab.core import metrics
+
         labels = self.run.dataset.test.labels
         labels = labels if indices is None else labels[indices]
-        right = logits.argmax(axis=1) == labels
-        self.figures |= {"accuracy": float(right.mean()), "images": len(labels)}
+        self.figures["images"] = len(labels)
+        if not self.run.dataset.classes:
+            return
+        self.figures["accuracy"] = metrics.accuracy(logits, labels)
         if indices is None:
-            recalls = [right[labels == label].mean() for label in set(labels.tolist())]
-            self.figures["balanced_accuracy"] = float(sum(recalls) / len(recalls))
+            self.figures["balanced_accuracy"] = metrics.balanced_accuracy(logits, labels)
+            self.figures["uneven_classes"] = metrics.uneven(labels)
             self.detail["predictions"] = logits.argmax(axis=1)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Stage:
     name: str
     outputs: tuple[str, ...]
@@ -75,7 +81,7 @@ class Stage:
     No stage's outputs exist yet.
     """
     tools: tuple[str, ...] = ()
-    """The Python distributions that make the result, besides nearfab."""
+    """The Python distributions that make the result, besides nearfab. --rebuild heeds them."""
     gate_settings: tuple[str, ...] = ()
     """Settings that `gate` reads and no stage's `build` does. Changing one reruns the gate alone.
 
@@ -89,7 +95,7 @@ class Stage:
     observes: Callable[[Run], str | None] = lambda run: None
     """The output that this run tries on real hardware, if any. Then the stage always runs."""
     deploys: tuple[str, ...] = ()
-    """The outputs that it takes to put this stage's result on a board."""
+    """The outputs that it takes to put this stage's result on a board, its own first."""
 
 
 @dataclass(frozen=True)
@@ -102,10 +108,15 @@ class Pipeline:
     """Those that a run can go through. The first one stores the dataset."""
     last_of: Callable[[Run, str | None], str]
     """Where a command stops, given the stage that it names, if any."""
+    known_faults: Callable[[RunFolder, Record], list[str]]
+    """What is wrong or unsafe in a result that an earlier version made."""
 
     def position(self, name: str) -> int:
         """Those that only prepare come before all others."""
         return self.names.index(name) if name in self.names else -1
+
+    def in_order(self, records: Iterable[Record]) -> list[Record]:
+        return sorted(records, key=lambda record: self.position(record.stage))
 
 
 class Replan(GateFailed):

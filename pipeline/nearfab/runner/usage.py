@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 SAMPLE_SECONDS = 0.25
 
@@ -29,6 +30,12 @@ class Usage:
             self.cpu_seconds += _cpu_seconds() - cpu
             done.set()
             sampler.join()
+
+    def add(self, figures: dict[str, Any]) -> None:
+        """Counts in what an earlier attempt recorded."""
+        self.seconds += figures["seconds"]
+        self.cpu_seconds += figures["cpu_seconds"]
+        self.peak_bytes = max(self.peak_bytes, figures["peak_memory_mb"] * 10**6)
 
     def figures(self) -> dict[str, float]:
         return {

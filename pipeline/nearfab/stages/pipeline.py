@@ -9,12 +9,13 @@ from nearfab.runner.run import Run
 from nearfab.runner.stage import Pipeline, Stage
 from nearfab.stages import data, imported
 from nearfab.stages.hardware_gate import check_hardware
+from nearfab.stages.known_faults import known_faults
 
 StageName = Literal[
     "estimate", "train", "freeze", "quantize", "compile", "bitstream", "device-test"
 ]
 STAGE_NAMES: tuple[StageName, ...] = get_args(StageName)
-_ENTRY = {"estimate": 0, "recipe": 1, "keras": 2, "onnx": 2, "qonnx": 3}
+_ENTRY = {"estimate": 0, "recipe": 1, "keras": 2, "onnx": 2, "tflite": 2, "qonnx": 3}
 
 
 def stages_of(run: Run) -> list[Stage]:
@@ -53,4 +54,4 @@ def _quantize(run: Run) -> Stage:
     return replace(stage, check=check)
 
 
-PIPELINE = Pipeline(STAGE_NAMES, stages_of, _last_of)
+PIPELINE = Pipeline(STAGE_NAMES, stages_of, _last_of, known_faults)

@@ -28,7 +28,7 @@ class Config(Settings):
     """All that a config file or --set can say."""
 
     model: str = Field("estimate", min_length=1)
-    """A recipe's name or .toml file, a trained .keras, .h5 or .onnx file, or "estimate"."""
+    """A recipe's name or .toml file, a .keras, .h5, .onnx or .tflite model, or "estimate"."""
     board: str = Field("icebreaker", min_length=1)
     """A board's name or .toml file."""
     seed: int = Field(0, ge=0, lt=2**31)
