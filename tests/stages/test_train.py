@@ -3,10 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nearfab.core.dataset import Split
+from nearfab.core.dataset import Dataset, Split
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.recipe import Conv, Dense, Pool, Recipe, ResponseNorm, load_recipe
+from nearfab.nn import augmentation
 from nearfab.stages import hardware_gate, train
+from tests.scenes import dataset_of, spectra, strokes
 from tests.synthetic import make_dataset
 
 
@@ -41,33 +43,50 @@ def test_random_labels_fail_the_gate_and_are_diagnosed(job_for):
     job = job_for([Dense(units=64), Dense()], {"epochs": 30}, dataset=data)
     train.build(job)
     assert job.figures["diagnosis"] == "overfits"
-    with pytest.raises(GateFailed, match="guessing gives 33"):
+    with pytest.raises(GateFailed, match=r"guessing gives 33.*check the labels"):
         train.gate(job)
 
 
-@pytest.mark.parametrize(
-    ("labels", "answers", "least", "passes"),
-    [
-        ([0] * 95 + [1] * 5, [0] * 100, None, False),
-        ([0] * 95 + [1] * 5, [0] * 96 + [1] * 4, None, True),
-        ([0, 1, 2], [0, 1, 2], None, True),
-        ([0] * 4, [0] * 4, None, True),
-        ([0, 1] * 50, [0, 1] * 40 + [1, 0] * 10, 0.8, True),
-        ([0, 1] * 50, [0, 1] * 40 + [1, 0] * 10, 0.81, False),
-    ],
-)
-def test_the_verdict_allows_for_unbalanced_and_tiny_splits(
-    labels, answers, least, passes, make_job, tiny_dataset
-):
-    split = Split(np.zeros((len(labels), 8, 8, 1), np.uint8), np.array(labels))
-    data = replace(tiny_dataset, validation=split, test=split)
-    job, logits = make_job({"train": {"min_accuracy": least}}, dataset=data), np.eye(3)[answers]
-    try:
-        train.judge(job, logits, logits, "")
-    except GateFailed:
-        assert not passes
-    else:
-        assert passes
+def trained(job):
+    train.build(job)
+    train.gate(job)
+    return job
+
+
+def test_a_peaks_position_is_learnt_in_full_and_the_users_flip_is_blamed(job_for):
+    data, layers = dataset_of(spectra, 300, 100, peaks=(120, 127.5, 135)), [Dense()]
+    job = trained(job_for(layers, {"epochs": 8}, dataset=data))
+    assert job.figures["accuracy"] == 1
+    (job.work / "round0.npz").unlink()
+    mirrored = {"epochs": 8, "flip": "horizontal"}
+    with pytest.raises(GateFailed, match=r"nearest training image gives 100.*that train\.flip"):
+        trained(job_for(layers, mirrored, dataset=data))
+
+
+def test_a_class_that_cannot_be_found_is_tried_for_and_named(job_for):
+    def with_defects(split):
+        return Split(split.images, np.where(np.arange(len(split)) % 50 == 0, 2, split.labels))
+
+    data = make_dataset(classes=2, train=600, validation=250)
+    splits = map(with_defects, (data.train, data.validation, data.test))
+    data = Dataset(("a", "b", "defect"), *splits)
+    job = job_for([Dense()], {"epochs": 4, "shift": 0}, dataset=data)
+    with pytest.raises(GateFailed, match=r"'defect' is never found.*Add images of it"):
+        trained(job)
+    assert [each["kept"] for each in job.detail["rounds"]] == [True, False]
+    assert job.figures["balanced_accuracy"] < 0.7 < 0.95 < job.figures["accuracy"]
+    job.run.settings = job_for([Dense()], {"min_accuracy": 0.9}).run.settings
+    train.gate(job)
+
+
+def test_a_harmful_move_that_neighbours_approve_of_is_taken_back(job_for, monkeypatch):
+    monkeypatch.setattr(
+        augmentation._Evidence, "is_symmetry", lambda _, name, value: name == "flip"
+    )
+    layers = [Conv(units=6), Pool(size="global"), Dense()]
+    job = trained(job_for(layers, {"epochs": 12}, dataset=dataset_of(strokes, 200, 60)))
+    assert job.detail["rounds"][0]["validation_accuracy"] < 0.8
+    assert job.figures["accuracy"] > 0.95 and job.detail["method"]["flip"] == "none"
 
 
 def test_tuning_grows_a_network_that_underfits_and_saves_its_recipe(job_for):
@@ -75,7 +94,7 @@ def test_tuning_grows_a_network_that_underfits_and_saves_its_recipe(job_for):
     data = make_dataset(classes=16, train=320, validation=160)
     job = job_for(layers, {"epochs": 8, "tune_rounds": 1}, dataset=data)
     train.build(job)
-    first, last = job.detail["rounds"]
+    first, *_, last = job.detail["rounds"]
     assert (first["verdict"], last["move"], last["kept"]) == ("underfits", "grow", True)
     assert last["validation_accuracy"] > first["validation_accuracy"]
     assert load_recipe(job.out / "tuned.toml").layers[0].units == 3

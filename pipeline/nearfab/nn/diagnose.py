@@ -24,14 +24,12 @@ def diagnose(train_accuracy: float, validation_accuracy: float, images: int) -> 
     seen = f"{train_accuracy:.1%} on training images, {validation_accuracy:.1%} on validation"
     if gap > max(_NOTABLE, noise, missed):
         advice = (
-            f"The network overfits ({seen}). Add images, raise train.weight_decay or "
-            "train.shift, set train.flip if a mirror image keeps its label, or add dropout."
+            f"The network overfits ({seen}). Add images, raise train.weight_decay, or add dropout."
         )
         return Diagnosis("overfits", train_accuracy, validation_accuracy, advice)
     if missed > _NOTABLE:
         advice = (
-            f"The network underfits ({seen}). Give it more units or layers, raise train.epochs, "
-            "or use less dropout and augmentation."
+            f"The network underfits ({seen}). Give it more units or layers, or raise train.epochs."
         )
         return Diagnosis("underfits", train_accuracy, validation_accuracy, advice)
     advice = f"The network fits ({seen}). A smaller one may do as well, and run faster."

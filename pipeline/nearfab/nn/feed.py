@@ -63,13 +63,24 @@ class Feeder:
         self, order: NDArray[np.intp], random: np.random.Generator
     ) -> tuple[Images, Labels]:
         source = self._split.images[order.ravel()]
-        count, height, width, channels = source.shape
-        tints = np.zeros((count, channels))
+        tints = np.zeros((len(source), source.shape[3]))
         if self._colours is not None:
             tints = random.normal(0, self._method.colour_noise or 0, tints.shape) @ self._colours
-        images = np.empty_like(source)
-        _warp(source, _mappings(self._method, count, height, width, random), tints, images)
-        return images.reshape(*order.shape, height, width, channels), self._split.labels[order]
+        images = augment(source, self._method, random, tints)
+        return images.reshape(*order.shape, *source.shape[1:]), self._split.labels[order]
+
+
+def augment(
+    source: Images,
+    method: Method,
+    random: np.random.Generator,
+    tints: NDArray[np.float64] | None = None,
+) -> Images:
+    """Each image moved at random, as far as `method` allows, and with its row of `tints` added."""
+    count, height, width, channels = source.shape
+    images, mappings = np.empty_like(source), _mappings(method, count, height, width, random)
+    _warp(source, mappings, np.zeros((count, channels)) if tints is None else tints, images)
+    return images
 
 
 def _colour_axes(images: Images) -> NDArray[np.float64]:

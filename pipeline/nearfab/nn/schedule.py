@@ -5,9 +5,10 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from nearfab.core.dataset import Images, Split
+from nearfab.core.dataset import Split
 from nearfab.core.duplicates import distinct_count
 from nearfab.core.settings.train import Method
+from nearfab.nn.augmentation import Trial, choose_augmentation
 
 _RATES = {"muon": (0.2, 0.12), "adamw": (0.1, 0.1), "sgd": (0.05, 0.05)}
 """With plenty of images, and with few."""
@@ -15,14 +16,15 @@ _DECAYS = {"muon": (0.006, 0.02), "adamw": (0.006, 0.02), "sgd": (5e-4, 5e-4)}
 _UNNORMALISED_RATES = {"muon": 0.05, "adamw": 0.04, "sgd": 0.02}
 """Larger steps kill units that no batch norm follows."""
 _WARM_UP = 0.05
-_SMALLEST_TO_WARP = 16
-"""Interpolation blurs away too much of a smaller image, and a signal has no angle."""
-_LEAST_CORRELATION = 0.05
-_SAMPLE_VALUES = 1 << 20
 
 
 def with_defaults(method: Method, train: Split, normalised: bool = True) -> Method:
     """`method` with every setting filled in. `normalised`: each hidden layer has a batch norm."""
+    return plan_method(method, train, normalised)[0]
+
+
+def plan_method(method: Method, train: Split, normalised: bool) -> tuple[Method, list[Trial]]:
+    """The same, with the evidence for the augmentation."""
     images = len(train)
     optimizer = method.optimizer or "muon"
     # The fewer the images, the more of the variety has to be made up. Near-duplicates add none.
@@ -31,8 +33,7 @@ def with_defaults(method: Method, train: Split, normalised: bool = True) -> Meth
     def between(plenty: float, few: float) -> float:
         return round(plenty + (few - plenty) * scarcity, 4)
 
-    spatial = _is_spatial(train.images)
-    warp = scarcity if spatial and min(train.images.shape[1:3]) >= _SMALLEST_TO_WARP else 0
+    method, trials = choose_augmentation(method, train, scarcity)
     defaults = Method(
         epochs=min(max(round(3_500 / math.sqrt(images)), 3), 200),
         batch_size=32 if images < 1_000 else 64 if images < 100_000 else 128,
@@ -42,28 +43,13 @@ def with_defaults(method: Method, train: Split, normalised: bool = True) -> Meth
         loss="softmax",
         label_smoothing=0.0,
         balance=0.5,
-        shift=between(0.04, 0.075) if spatial else 0,
-        rotation=round(10 * warp, 1),
-        zoom=round(0.1 * warp, 3),
-        crop=1.0,
-        flip="none",
         colour_noise=0.0,
         deep_supervision=False,
         alpha=0.1,
         alpha_decay=True,
         gamma=0.0,
     )
-    return method.over(defaults)
-
-
-def _is_spatial(images: Images) -> bool:
-    """Whether neighbours vary together. In a table of features they do not, and must not move."""
-    count = max(_SAMPLE_VALUES // images[0].size, 16)
-    sample = images[np.random.default_rng(0).permutation(len(images))[:count]].astype(np.float32)
-    sample -= sample.mean(axis=0)
-    lines = [np.moveaxis(sample, axis, 0) for axis in (1, 2) if sample.shape[axis] > 1]
-    together = max((np.mean(line[1:] * line[:-1]) for line in lines), default=0)
-    return bool(together >= _LEAST_CORRELATION * np.mean(sample**2))
+    return method.over(defaults), trials
 
 
 def rate_curve(steps: int) -> NDArray[np.float32]:

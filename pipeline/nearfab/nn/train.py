@@ -17,13 +17,15 @@ from nearfab.core.errors import GateFailed
 from nearfab.core.progress import Advance, task
 from nearfab.core.recipe import Recipe, Weighted
 from nearfab.core.settings.train import Method
+from nearfab.nn.augmentation import Trial
 from nearfab.nn.backends import backend
 from nearfab.nn.build import plain_model
 from nearfab.nn.feed import Feeder
+from nearfab.nn.forecast import epoch_seconds, in_words
 from nearfab.nn.learner import Learner
 from nearfab.nn.optimize import mean_loss
 from nearfab.nn.predict import Predictor, predictor
-from nearfab.nn.schedule import rate_curve, with_defaults
+from nearfab.nn.schedule import plan_method, rate_curve
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,8 @@ class Trained:
     """Raw pixels in, logits out."""
     method: Method
     """The settings that were used, all filled in."""
+    trials: list[Trial]
+    """The augmentations that were considered."""
     history: list[Epoch]
     kept_epoch: int
     """Counted from one."""
@@ -64,7 +68,8 @@ def train(
     """Train `recipe`. A call with the same arguments resumes from the `checkpoint` file."""
     weighted = [step for step in recipe.steps(len(dataset.classes)) if isinstance(step, Weighted)]
     normalised = all(step.batch_norm != "none" for step in weighted[:-1])
-    method = with_defaults((settings or Method()).over(recipe.train), dataset.train, normalised)
+    asked = (settings or Method()).over(recipe.train)
+    method, trials = plan_method(asked, dataset.train, normalised)
     assert method.epochs
     trainer = backend.Trainer(recipe, dataset, method, seed)
     feeder, predict = Feeder(dataset.train, method, seed), predictor(trainer.model)
@@ -72,6 +77,9 @@ def train(
     if checkpoint and checkpoint.exists():
         state.load(checkpoint)
         log.info("Resuming training after epoch %d of %d.", len(state.history), method.epochs)
+    if left := method.epochs - len(state.history):
+        seconds = left * epoch_seconds(trainer, feeder, len(dataset.validation))
+        log.info("Training for %d epochs will take %s.", left, in_words(seconds))
     with task("Training", method.epochs) as advance:
         advance(len(state.history))
         noted: Advance = advance
@@ -83,7 +91,7 @@ def train(
                 state.save(checkpoint)
     trainer.model.set_weights(state.kept)
     model = plain_model(recipe, dataset, trainer.model)
-    return Trained(model, method, state.history, state.kept_epoch, backend.device_name())
+    return Trained(model, method, trials, state.history, state.kept_epoch, backend.device_name())
 
 
 def _run_epoch(

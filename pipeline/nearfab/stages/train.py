@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from nearfab.core.errors import BadInput
 from nearfab.runner.stage import Job, Stage
-from nearfab.stages.accuracy_gate import judge
+from nearfab.stages.accuracy_gate import judge_training
 from nearfab.stages.hardware_gate import fits
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ def build(job: Job) -> None:
     method = trained.method.model_dump(include=set(Method.model_fields))
     if settings.tune_rounds:
         best.recipe.model_copy(update={"train": Method(**method)}).save(job.out / TUNED)
+    if len(rounds) > 1 or settings.tune_rounds:
         job.detail["rounds"] = [
             {"move": each.move, "kept": each is best, **asdict(each.diagnosis)} for each in rounds
         ]
@@ -53,21 +54,19 @@ def build(job: Job) -> None:
         "history": [asdict(epoch) for epoch in trained.history],
         "kept_epoch": trained.kept_epoch,
         "method": method,
+        "augmentation": [asdict(trial) for trial in rounds[0].trained.trials],
         "diagnosis": asdict(best.diagnosis),
     }
     job.summary = f"{len(trained.history)} epochs on {trained.device}; {best.diagnosis.verdict}"
-    log.info("%s", best.diagnosis.advice)
 
 
 def gate(job: Job) -> None:
     from nearfab.nn.load import load_keras
     from nearfab.nn.predict import predictor
 
-    dataset = job.run.dataset
     predict = predictor(load_keras(job.out / OUTPUT))
-    (test,), (validation,) = predict(dataset.test.images), predict(dataset.validation.images)
-    advice = "Check the labels, raise train.epochs, or use a larger network."
-    judge(job, test, validation, advice)
+    judge_training(job, lambda images: predict(images)[0])
+    log.info("%s", job.detail["diagnosis"]["advice"])
 
 
 STAGE = Stage(
