@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 
 from nearfab.core import reference
 from nearfab.core.integer import IntegerConv, lower
@@ -14,19 +14,23 @@ from tests.strategies import random_images, seeds
 
 @settings(max_examples=15)
 @given(seeds)
-def test_the_mirror_computes_what_the_reference_does(seed):
+@example(140)  # Many totals lie exactly on a step.
+def test_the_qat_model_computes_what_the_reference_does(seed):
     original = random_float_network(seed)
     images = random_images(original.input_shape, 64, seed)
-    for network in (
-        original,
-        quantize(original, dict.fromkeys(tensors(original), 4), images).network,
-    ):
+    start = quantize(original, dict.fromkeys(tensors(original), 4), images)
+    grids = lower(start.network).grids
+    steps = {
+        c.name: start.steps[c.name] * 2.0 ** grids[c.inputs[0]].exponent for c in original.convs
+    }
+    for network, bias_steps in ((original, {}), (start.network, steps)):
         maps = reference.maps(network, images)
-        convs = {c.name: qat_model.Convolution(c, 1.0, maps[c.inputs[0]]) for c in network.convs}
+        convs = {
+            c.name: qat_model.Convolution(c, 1.0, maps[c.inputs[0]], None, bias_steps.get(c.name))
+            for c in network.convs
+        }
         logits = qat_model.build(network, convs)(images.astype(np.float32)).numpy()
-        # A total that is exactly on a step may fall either side of it in float32.
-        typical = np.median(list(map(relative_error, logits, reference.logits(network, images))))
-        assert typical < 1e-3
+        assert relative_error(logits, reference.logits(network, images)) < 1e-4
 
 
 def test_training_beats_rounding_and_keeps_the_widths(calibration_set):
@@ -52,6 +56,14 @@ def test_training_starts_from_the_rounded_weights(calibration_set, monkeypatch):
         start.network.convs, aware.train(start, calibration_set, 2).convs, strict=True
     ):
         np.testing.assert_array_equal(after.weights, before.weights)
+        np.testing.assert_array_equal(after.bias, before.bias)
+
+
+def test_training_does_not_spoil_wide_weights(calibration_set):
+    network = calibration_set.network
+    start = quantize(network, dict.fromkeys(tensors(network), 8), calibration_set.images)
+    trained = aware.train(start, calibration_set, 100)
+    assert calibration_set.drift(trained) < 1.5 * calibration_set.drift(start.network)
 
 
 def test_pruned_weights_recover_and_stay_zero_through_training(calibration_set):

@@ -11,7 +11,8 @@ from nearfab.core.network import INPUT, RELU, Conv, Network
 from nearfab.core.onnx.write import to_onnx
 from nearfab.quantize import calibration, rounding
 from nearfab.quantize.channels import balance
-from nearfab.quantize.posttraining import quantize, weight_format
+from nearfab.quantize.posttraining import quantize
+from nearfab.quantize.rounding import weight_format
 from nearfab.quantize.widths import Tensor, tensors
 from tests.executors import qonnx_logits
 from tests.quantize.floats import random_float_network, relative_error
@@ -31,7 +32,7 @@ def dense(name, source, weights, **fields):
 def test_balancing_keeps_the_function(seed):
     network = random_float_network(seed)
     images = random_images(network.input_shape, 32, seed)
-    balanced = balance(network, reference.maps(network, images))
+    balanced = balance(network, images)
     logits = [reference.logits(each, images) for each in (balanced, network)]
     assert relative_error(*logits) < 1e-4
 
@@ -84,7 +85,7 @@ def test_uneven_channels_cost_neither_accuracy_nor_exponents():
     last = dense("last", "first", rng.normal(size=(16, 4)) / sizes[:, None])
     network = Network((1, 1, 20), (first, last))
     images = random_images(network.input_shape, 512)
-    balanced = balance(network, reference.maps(network, images))
+    balanced = balance(network, images)
     result = quantize(balanced, at(network, 6), images).network
     assert relative_error(*(reference.logits(n, images) for n in (result, network))) < 0.05
     assert np.ptp(lower(result).layers[0].shifts) <= 2
@@ -131,5 +132,5 @@ def test_blank_images_and_empty_layers_still_quantize():
     first = dense("first", INPUT, np.zeros((4, 3)), activation=RELU)
     network = Network((1, 1, 4), (first, dense("last", "first", np.ones((3, 2)))))
     images = np.zeros((8, 1, 1, 4), np.uint8)
-    result = quantize(balance(network, reference.maps(network, images)), at(network, 4), images)
+    result = quantize(balance(network, images), at(network, 4), images)
     assert not reference.logits(result.network, images).any()

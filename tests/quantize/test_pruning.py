@@ -31,7 +31,7 @@ def test_copies_go_first_and_their_work_is_taken_over(calibration_set):
 
 def test_only_unused_channels_go_unasked(calibration_set):
     network = first_conv_with(calibration_set.network, range(8), np.array([1, 0, 1, 1, 1, 1, 0, 1]))
-    pruned = remove_channels(network, {"conv1": 0, "conv2": 0}, calibration_set.images, unused=True)
+    pruned = remove_channels(network, {"conv1": 0, "conv2": 0}, calibration_set.images, unused=1)
     assert [conv.units for conv in pruned.convs] == [6, 12, 6]
     assert_same_logits(pruned, network, calibration_set.probes)
 

@@ -3,7 +3,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nearfab.core import reference
 from nearfab.core.board import load_board
 from nearfab.quantize import fidelity, sensitivity
 from nearfab.quantize.channels import balance
@@ -17,9 +16,7 @@ BOARD = Target(load_board("icebreaker").chip)
 
 @pytest.fixture(scope="module")
 def network(calibration_set):
-    return balance(
-        calibration_set.network, reference.maps(calibration_set.network, calibration_set.images)
-    )
+    return balance(calibration_set.network, calibration_set.images)
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +32,8 @@ def test_drift_forecasts_the_loss_of_a_calibrated_model_at_any_scale(scale):
     noisy = logits + rng.normal(0, 0.4, logits.shape)
     loss = 100 * (np.mean(logits.argmax(1) == labels) - np.mean(noisy.argmax(1) == labels))
     temperature = fidelity.fit_temperature(logits * scale, labels)
-    assert fidelity.drift(logits * scale, noisy * scale, temperature) == pytest.approx(
-        loss, rel=0.3
-    )
+    drift = fidelity.ClassFidelity(temperature).drift(logits * scale, noisy * scale)
+    assert drift == pytest.approx(loss, rel=0.3)
 
 
 def test_drift_sees_noise_that_changes_no_answer():
@@ -45,7 +41,9 @@ def test_drift_sees_noise_that_changes_no_answer():
     logits = 50.0 * np.eye(3)[labels]
     noisy = logits + np.random.default_rng(0).uniform(-20, 20, logits.shape)
     assert (noisy.argmax(axis=1) == labels).all()
-    assert fidelity.drift(logits, noisy, fidelity.fit_temperature(logits, labels)) > 0.3
+    assert (
+        fidelity.ClassFidelity(fidelity.fit_temperature(logits, labels)).drift(logits, noisy) > 0.3
+    )
 
 
 @pytest.mark.parametrize("bits", [3, 4, 6])

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,20 @@ import tensorflow as tf
 import tensorflow_model_optimization as tfmot
 import tf_keras
 
-from nearfab.core import reference
 from nearfab.core.integer import lower
-from nearfab.core.network import Format, Network
+from nearfab.core.network import Conv, Format, Network
 from nearfab.core.progress import task
-from nearfab.quantize import qat_model
+from nearfab.quantize import calibration, qat_model
 from nearfab.quantize.calibration_set import CalibrationSet
-from nearfab.quantize.channels import with_layers
+from nearfab.quantize.channels import Reals, with_layers
+from nearfab.quantize.fidelity import ClassFidelity, Fidelity
 from nearfab.quantize.posttraining import Quantized, with_exact_bias
-from nearfab.quantize.rounding import Reals
 
 _LEARNING_RATE, _SMALL_NETWORK = 0.025, 20_000
 """The noise of a step grows with the number of weights, so past this many the rate falls."""
+_LARGEST_UNIT = 4
+"""In steps of a weight. The learning rate must shrink with the rounding error that it is to mend,
+or its own noise makes wide weights worse than they started."""
 _SOFTENING = 2.5
 """Softer targets also teach what the frozen model thinks of the wrong classes."""
 _FREEZING = 0.9
@@ -60,21 +63,21 @@ def train(start: Quantized, calibration_set: CalibrationSet, steps: int) -> Netw
 
     They start from their rounded values: a large network cannot make up the whole rounding again.
     """
-    maps = reference.maps(start.network, calibration_set.images[:_TYPICAL_IMAGES])
-    random = np.random.default_rng(calibration_set.seed)
+    random, grids = np.random.default_rng(calibration_set.seed), lower(start.network).grids
+    originals = {conv.name: conv for conv in start.original.convs}
     layers, freezers = {}, {}
-    for conv, original in zip(start.network.convs, start.original.convs, strict=True):
-        name, step = conv.name, start.steps[conv.name]
+    for conv, inputs in _typical_inputs(start.network, calibration_set):
+        name, step, original = conv.name, start.steps[conv.name], originals[conv.name]
         # A power of two, so that scaling by it is exact.
-        size = 2.0 ** round(math.log2(max(_rms(original.weights / step), 1)))
-        layers[name] = qat_model.Convolution(conv, size * step, maps[conv.inputs[0]], original)
+        size = 2.0 ** round(math.log2(np.clip(_rms(original.weights / step), 1, _LARGEST_UNIT)))
+        bias_steps = step * 2.0 ** grids[conv.inputs[0]].exponent
+        layers[name] = qat_model.Convolution(conv, size * step, inputs, original, bias_steps)
         turns = random.random(conv.weights.shape, np.float32)
         freezers[name] = _Freezer(layers[name].kernel, size, start.formats[name], turns)
     wrappers = {name: qat_model.quantized(layers[name], freezers[name]) for name in layers}
     model = qat_model.build(start.network, wrappers)
     _distil("Quantization-aware training", model, calibration_set, steps, list(freezers.values()))
 
-    grids = lower(start.network).grids
     trained = [layer.as_conv(freezers[name].rounded) for name, layer in layers.items()]
     exact = [with_exact_bias(c, start.steps[c.name], grids[c.inputs[0]]) for c in trained]
     return with_layers(start.network, exact)
@@ -123,11 +126,26 @@ def _rms(values: Reals) -> float:
 def _float_layers(
     network: Network, calibration_set: CalibrationSet
 ) -> dict[str, qat_model.Convolution]:
-    maps = reference.maps(network, calibration_set.images[:_TYPICAL_IMAGES])
     return {
-        conv.name: qat_model.Convolution(conv, _rms(conv.weights), maps[conv.inputs[0]])
-        for conv in network.convs
+        conv.name: qat_model.Convolution(conv, _rms(conv.weights), inputs)
+        for conv, inputs in _typical_inputs(network, calibration_set)
     }
+
+
+def _typical_inputs(
+    network: Network, calibration_set: CalibrationSet
+) -> Iterator[tuple[Conv, Reals]]:
+    for layer, maps in calibration.walk(network, calibration_set.images[:_TYPICAL_IMAGES]):
+        if isinstance(layer, Conv):
+            yield layer, maps[layer.inputs[0]]
+
+
+def _loss(fidelity: Fidelity, wanted: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    if not isinstance(fidelity, ClassFidelity):
+        return tf.reduce_mean(tf.square(logits - wanted)) / fidelity.variance
+    sharpness = 1 / (fidelity.temperature * _SOFTENING)
+    chances = tf.nn.softmax(wanted * sharpness)
+    return tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(chances, logits * sharpness))
 
 
 def _distil(
@@ -143,20 +161,21 @@ def _distil(
     rate = _LEARNING_RATE * min(math.sqrt(_SMALL_NETWORK / calibration_set.network.weight_count), 1)
     schedule = tf_keras.optimizers.schedules.CosineDecay(rate, steps)
     optimizer = tf_keras.optimizers.legacy.Adam(schedule, beta_2=0.99)
-    variables, sharpness = model.trainable_weights, 1 / (calibration_set.temperature * _SOFTENING)
+    variables = model.trainable_weights
 
     @tf.function(autograph=False)
     def step(images: tf.Tensor) -> None:
         images = tf.cast(images, tf.float32)
-        wanted = tf.nn.softmax(teacher(images) * sharpness)
+        wanted = teacher(images)
         with tf.GradientTape() as tape:
-            logits = model(images, training=True) * sharpness
-            loss = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(wanted, logits))
+            loss = _loss(calibration_set.fidelity, wanted, model(images, training=True))
         optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
         for freezer in freezers:
             freezer.advance(tf.cast(optimizer.iterations, tf.float32) / steps)
 
     with task(title, steps) as advance:
-        for images in itertools.islice(calibration_set.batches(), steps):
+        for images in itertools.islice(
+            calibration_set.batches(calibration_set.dataset.train), steps
+        ):
             step(images)
             advance()

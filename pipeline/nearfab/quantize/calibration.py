@@ -1,16 +1,21 @@
 """What a network's maps look like on training images."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core import reference
-from nearfab.core.network import Conv, Format, Layer, Network
+from nearfab.core.dataset import Images
+from nearfab.core.network import INPUT, Conv, Format, Layer, Network
 from nearfab.core.reference import Maps
 
 _MAP_VALUES = 1 << 25
-"""All of the calibration images' maps together: 128 MB."""
+"""All of the calibration images' maps together. It bounds the time of a pass."""
+_LARGEST_MAP_VALUES = 1 << 26
+"""One layer's maps of all the images: 256 MB."""
+_ENOUGH_IMAGES, _FEWEST_IMAGES = 128, 16
 _PATCH_VALUES = 1 << 23
 _MAX_PATCHES = 1 << 15
 _RANGE_VALUES = 1 << 16
@@ -20,9 +25,37 @@ _CLIPPING_COST = 2.0
 
 
 def affordable_images(network: Network, most: int) -> int:
-    """How many images' maps may be in memory together."""
-    values = sum(map(math.prod, network.shapes.values()))
-    return min(most, max(_MAP_VALUES // values, 16))
+    """How many images may pass through the network together."""
+    sizes = [math.prod(shape) for shape in network.shapes.values()]
+    quick = max(_MAP_VALUES // sum(sizes), _ENOUGH_IMAGES)
+    return min(most, quick, max(_LARGEST_MAP_VALUES // max(sizes), _FEWEST_IMAGES))
+
+
+def walk(network: Network, images: Images) -> Iterator[tuple[Layer, dict[str, Maps]]]:
+    """Each layer in turn, with maps that include its inputs and its output."""
+    maps = {INPUT: images.astype(np.float32)}
+    for index, layer in enumerate(network.layers):
+        maps[layer.name] = apply(layer, maps)
+        yield layer, maps
+        maps = still_needed(network, index, maps)
+
+
+def still_needed(network: Network, index: int, maps: dict[str, Maps]) -> dict[str, Maps]:
+    """The maps that layers after the one at `index` read."""
+    read = {name for layer in network.layers[index + 1 :] for name in layer.inputs}
+    return {name: values for name, values in maps.items() if name in read}
+
+
+def logits(network: Network, images: Images) -> NDArray[np.float64]:
+    """In float32, a layer at a time: quicker than the reference, and as good for comparisons."""
+    size, last = affordable_images(network, len(images)), network.layers[-1]
+    batches = [
+        maps[last.name].reshape(-1, network.classes)
+        for start in range(0, len(images), size)
+        for layer, maps in walk(network, images[start : start + size])
+        if layer is last
+    ]
+    return np.concatenate(batches, dtype=np.float64)
 
 
 def apply(layer: Layer, maps: dict[str, Maps]) -> Maps:
@@ -58,13 +91,24 @@ def some_values(values: Maps) -> Maps:
     return pixels[np.random.default_rng(0).integers(len(pixels), size=count)]
 
 
+def peaks(values: Maps) -> Maps:
+    """Each channel's largest magnitude."""
+    # Images first: NumPy reduces long rows much faster than a few channels.
+    return np.maximum(values.max(axis=0), -values.min(axis=0)).max(axis=(0, 1))
+
+
+def covering_format(values: Maps, bits: int, signed: bool) -> Format:
+    """The finest format under which nothing saturates."""
+    peak, high = max(values.max(), -values.min()), max(Format(bits, signed, 0).high, 1)
+    return Format(bits, signed, math.ceil(math.log2(peak / high)) if peak else 0)
+
+
 def fit_format(values: Maps, bits: int, signed: bool) -> tuple[Format, float]:
     """The format that loses least, so that outliers saturate, and the squared error it leaves."""
     values = values[values != 0]
     if not values.size:
         return Format(bits, signed, 0), 0.0
-    high = max(Format(bits, signed, 0).high, 1)
-    widest = math.ceil(math.log2(np.abs(values).max() / high))
+    widest = covering_format(values, bits, signed).exponent
     errors = {}
     for exponent in range(widest, widest - 6, -1):
         grid = Format(bits, signed, exponent)

@@ -2,17 +2,22 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from nearfab.core import reference
-from nearfab.core.dataset import Dataset, Images
+from nearfab.core.dataset import Dataset, Images, Split
 from nearfab.core.network import Network
 from nearfab.core.settings.train import Method
-from nearfab.quantize import calibration, fidelity
-from nearfab.quantize.fidelity import Logits
+from nearfab.quantize import calibration
+from nearfab.quantize.fidelity import (
+    ClassFidelity,
+    Fidelity,
+    Logits,
+    ValueFidelity,
+    fit_temperature,
+)
 
 BATCH_SIZE = 64
 _CALIBRATION_IMAGES = 2048
@@ -26,48 +31,53 @@ class CalibrationSet:
     augmentation: Method
     seed: int
 
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.dataset.classes)
+
     @cached_property
     def logits(self) -> Logits:
         """Of the validation images."""
-        return reference.logits(self.network, self.dataset.validation.images)
+        return calibration.logits(self.network, self.dataset.validation.images)
 
     @cached_property
-    def temperature(self) -> float:
-        return fidelity.fit_temperature(self.logits, self.dataset.validation.labels)
+    def fidelity(self) -> Fidelity:
+        if not self.has_labels:
+            return ValueFidelity.of(self.logits)
+        return ClassFidelity(fit_temperature(self.logits, self.dataset.validation.labels))
 
     @cached_property
     def images(self) -> Images:
         """Training images to calibrate on."""
-        count = calibration.affordable_images(self.network, _CALIBRATION_IMAGES)
-        return self._topped_up(self.dataset.train.images, count)
+        return self._topped_up(self.dataset.train, _CALIBRATION_IMAGES)
 
     @cached_property
     def probes(self) -> Images:
-        """Images that rounding has not been fitted to."""
-        count = calibration.affordable_images(self.network, _PROBES)
-        return self._topped_up(self.dataset.validation.images, count, first_epoch=_PROBES)
+        """Validation images: neither rounding nor training has been fitted to them."""
+        return self._topped_up(self.dataset.validation, _PROBES)
+
+    @cached_property
+    def probe_logits(self) -> Logits:
+        return calibration.logits(self.network, self.probes)
 
     def drift(self, network: Network) -> float:
         """On the probes, which is steadier than a small validation split alone."""
-        after = reference.logits(network, self.probes)
-        return fidelity.drift(self._probe_logits, after, self.temperature)
+        return self.fidelity.drift(self.probe_logits, calibration.logits(network, self.probes))
 
-    def batches(self, first_epoch: int = 0) -> Iterator[Images]:
-        """Augmented training images, without end."""
+    def batches(self, split: Split) -> Iterator[Images]:
+        """Augmented images, without end."""
         from nearfab.nn.feed import Feeder
 
         method = self.augmentation.model_copy(update={"batch_size": BATCH_SIZE})
-        feeder = Feeder(self.dataset.train, method, self.seed)
-        for epoch in itertools.count(first_epoch):
+        # Unlabelled images count as one class.
+        feeder = Feeder(replace(split, labels=split.labels.clip(min=0)), method, self.seed)
+        for epoch in itertools.count():
             yield from (images for images, _ in feeder.batches(epoch))
 
-    @cached_property
-    def _probe_logits(self) -> Logits:
-        return reference.logits(self.network, self.probes)
-
-    def _topped_up(self, images: Images, count: int, first_epoch: int = 0) -> Images:
-        """`count` of `images`, with augmented training images in place of any that are missing."""
-        chosen = [images[np.random.default_rng(self.seed).permutation(len(images))[:count]]]
-        if (missing := count - len(images)) > 0:
-            chosen += itertools.islice(self.batches(first_epoch), -(-missing // BATCH_SIZE))
+    def _topped_up(self, split: Split, most: int) -> Images:
+        """As many images as are affordable, with augmented ones in place of any missing."""
+        count = calibration.affordable_images(self.network, most)
+        chosen = [split.images[np.random.default_rng(self.seed).permutation(len(split))[:count]]]
+        if (missing := count - len(split)) > 0:
+            chosen += itertools.islice(self.batches(split), -(-missing // BATCH_SIZE))
         return np.concatenate(chosen)[:count]

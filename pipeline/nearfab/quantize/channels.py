@@ -1,19 +1,38 @@
-"""Changes to a float network's channels that leave its function as it is."""
+"""Changes to the scales of a float network's channels that leave its function as it is."""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import assert_never
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearfab.core.network import LINEAR, Add, Conv, Layer, Network, Pool, ResponseNorm
-from nearfab.core.reference import Maps
+from nearfab.core.dataset import Images
+from nearfab.core.network import INPUT, LINEAR, Add, Conv, Layer, Network, Pool, ResponseNorm
 from nearfab.quantize import calibration
 
-_SPREAD_IMAGES = 128
+Reals = NDArray[np.floating]
+
+_SPREAD_VALUES = 1 << 19
 _LEAST_SHARE = 1e-4
-"""A channel that is weaker than this, against its layer's strongest, is as good as absent."""
+"""A channel that is weaker than this, against its map's strongest, is as good as absent."""
+_LEAST_OF_TERMS = 0.25
+_HEADROOM = 1.25
+"""Between the peak of a channel that is scaled up and its ceiling, for images not yet seen."""
+
+
+@dataclass(frozen=True)
+class ScaleGroup:
+    """Maps whose channels must be scaled together: a conv's, its pools', and all of a sum's."""
+
+    layers: list[Layer]
+    """Those that make the maps, in the network's order. The first is a conv."""
+    readers: list[Conv]
+
+    @property
+    def ceilings(self) -> dict[str, float]:
+        ceilings = {layer.name: layer.activation.ceiling for layer in self.layers}
+        return {name: ceiling for name, ceiling in ceilings.items() if ceiling is not None}
 
 
 def with_layers(network: Network, changed: Iterable[Layer]) -> Network:
@@ -21,65 +40,111 @@ def with_layers(network: Network, changed: Iterable[Layer]) -> Network:
     return replace(network, layers=tuple(by_name.get(old.name, old) for old in network.layers))
 
 
-def readers(network: Network, source: Layer) -> list[Conv]:
-    """The convs that read a layer's channels, directly or through pools.
-
-    Empty unless they can undo any positive gain on each channel. A ceiling, a residual sum or the
-    logits pin the channels' scale.
-    """
-    if source.activation.ceiling is not None or source is network.layers[-1]:
-        return []
-    found: list[Conv] = []
-    for layer in network.layers:
-        if source.name not in layer.inputs:
-            continue
-        match layer:
-            case Conv():
-                found.append(layer)
-            case Pool() | Add():
-                if len(layer.inputs) > 1 or not (beyond := readers(network, layer)):
-                    return []
-                found += beyond
-            case ResponseNorm():
-                return []
-            case _:
-                assert_never(layer)
-    return found
+def is_depthwise(conv: Conv) -> bool:
+    """Whether each unit reads one of several channels."""
+    return conv.groups > 1 and conv.weights.shape[2] == 1
 
 
-def squared_pull(reading: list[Conv]) -> NDArray[np.floating]:
+def scale_group(network: Network, conv: Conv) -> ScaleGroup | None:
+    """The group that starts at `conv`. None if it starts earlier, or if its scale is pinned."""
+    names, count = {conv.name}, 0
+    while len(names) > count:
+        count = len(names)
+        for layer in network.layers:
+            touched = {layer.name, *layer.inputs}
+            match layer:
+                case Conv():
+                    pass
+                case Pool() | Add():
+                    names |= touched if touched & names else set()
+                case ResponseNorm():
+                    if touched & names:
+                        return None
+                case _:
+                    assert_never(layer)
+    layers = [layer for layer in network.layers if layer.name in names]
+    if layers[0].name != conv.name or names & {INPUT, network.layers[-1].name}:
+        return None
+    readers = [each for each in network.convs if each.inputs[0] in names]
+    return ScaleGroup(layers, readers) if readers else None
+
+
+def takes_any_gains(network: Network, conv: Conv) -> bool:
+    """Whether later layers can undo any positive gain on each of a conv's channels."""
+    group = scale_group(network, conv)
+    return group is not None and not group.ceilings
+
+
+def squared_pull(readers: list[Conv]) -> Reals:
     """For each channel of a map, the sum of the squared weights that read it."""
-    grouped = (c.weights.reshape(c.window.area, c.weights.shape[2], c.groups, -1) for c in reading)
-    return np.sum([np.square(each).sum(axis=(0, 3)).T.ravel() for each in grouped], axis=0)
+    grouped = (c.weights.reshape(c.window.area, c.weights.shape[2], c.groups, -1) for c in readers)
+    return np.sum([np.einsum("aigu,aigu->gi", w, w, dtype=np.float64).ravel() for w in grouped], 0)
 
 
-def rescale(network: Network, conv: Conv, gain: NDArray[np.floating]) -> Network:
-    """Multiplies each of a conv's channels by its gain, and divides again where it is read."""
-    changed = [replace(conv, weights=conv.weights * gain, bias=conv.bias * gain)]
-    for reader in readers(network, conv):
-        gains = gain.reshape(reader.groups, -1).T.repeat(reader.units // reader.groups, axis=1)
-        changed.append(replace(reader, weights=reader.weights / gains))
-    return with_layers(network, changed)
+def rescale(network: Network, conv: Conv, gain: Reals) -> Network:
+    """Multiplies each channel of a conv's group by its gain, and divides where it is read."""
+    group = scale_group(network, conv)
+    assert group is not None
+    gain = gain.astype(np.float32)
+    changed = {
+        writer.name: replace(writer, weights=writer.weights * gain, bias=writer.bias * gain)
+        for writer in group.layers
+        if isinstance(writer, Conv)
+    }
+    for reader in group.readers:
+        reader = changed.get(reader.name, reader)
+        changed[reader.name] = replace(reader, weights=reader.weights / _by_weight(reader, gain))
+    return with_layers(network, changed.values())
 
 
-def balance(network: Network, maps: dict[str, Maps]) -> Network:
-    """Gives each channel's peak the size of the weights that read it.
+def balance(network: Network, images: Images) -> Network:
+    """Scales each channel so that one step for its whole map loses least.
 
     A map shares one step across channels, and so does each unit's row of weights. The noise from
-    either grows as (sum of peak**2) x (sum of weight**2), which is least when the two are alike.
+    either grows as (sum of size**2) x (sum of weight**2), which is least when the two are alike.
+    A depthwise reader has a step for each channel, so the sizes that it reads are made equal.
     """
-    few = {name: values[:_SPREAD_IMAGES] for name, values in maps.items()}
-    for index, original in enumerate(network.convs):
-        conv = network.convs[index]
-        if not (reading := readers(network, conv)):
+    sizes = _sizes(network, images)
+    for conv in network.convs:
+        if (group := scale_group(network, conv)) is None:
             continue
-        # The spread of its totals gives a size even to a channel that never fires.
-        spread = calibration.apply(replace(original, activation=LINEAR), few).std(axis=(0, 1, 2))
-        peak = np.maximum(np.abs(maps[conv.name]).max(axis=0).max(axis=(0, 1)), spread)
-        pull = np.sqrt(squared_pull(reading))
-        strength, gain, used = peak * pull, np.ones(conv.units), peak > 0
-        if strength.any():
-            ratio = np.sqrt(strength.clip(min=_LEAST_SHARE * strength.max()))[used] / peak[used]
-            gain[used] = ratio / np.median(ratio)
+        size = np.max([sizes[layer.name] for layer in group.layers], axis=0)
+        strength = size * np.sqrt(squared_pull(group.readers))
+        if not strength.any():
+            continue
+        wanted = np.sqrt((strength / strength.max()).clip(min=_LEAST_SHARE))
+        if all(map(is_depthwise, group.readers)):
+            wanted = np.ones_like(wanted)
+        # A blank channel takes the largest gain, so that the weights which read it set no step.
+        gain = wanted * size.max() / size.clip(min=size.max() * _LEAST_SHARE**2)
+        for name, ceiling in group.ceilings.items():
+            # All channels share the ceiling. One that stays below it can grow until it is near.
+            room = ceiling / (_HEADROOM * sizes[name].clip(min=ceiling * _LEAST_SHARE))
+            gain = np.minimum(gain, room).clip(min=1)
         network = rescale(network, conv, gain)
     return network
+
+
+def _by_weight(reader: Conv, by_channel: Reals) -> Reals:
+    """A value for each of a conv's input channels, laid out as its inputs x units."""
+    return by_channel.reshape(reader.groups, -1).T.repeat(reader.units // reader.groups, axis=1)
+
+
+def _sizes(network: Network, images: Images) -> dict[str, Reals]:
+    """The range that each channel needs: its peak, but never much less than its unit's terms.
+
+    Deep networks have channels that are dead or nearly so. Scaled up by its peak alone, such a
+    channel gets huge weights or a huge bias, which leave no bits for the other units of its layer.
+    """
+    sizes: dict[str, Reals] = {INPUT: images.max(axis=0).max(axis=(0, 1)).astype(np.float64)}
+    for layer, maps in calibration.walk(network, images):
+        least = [sizes[name] for name in layer.inputs]
+        if isinstance(layer, Conv):
+            inputs = maps[layer.inputs[0]]
+            few = {layer.inputs[0]: inputs[: max(_SPREAD_VALUES // inputs[0].size, 16)]}
+            spread = calibration.apply(replace(layer, activation=LINEAR), few).std(axis=(0, 1, 2))
+            squares = np.einsum("rciu,rciu->iu", layer.weights, layer.weights, dtype=np.float64)
+            terms = np.sqrt((squares * _by_weight(layer, least[0]) ** 2).sum(axis=0))
+            least = [spread, np.maximum(terms, np.abs(layer.bias)) * _LEAST_OF_TERMS]
+        sizes[layer.name] = np.max([calibration.peaks(maps[layer.name]), *least], axis=0)
+    return sizes

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nearfab.core import reference
 from nearfab.core.errors import DoesNotFit, GateFailed
 from nearfab.core.network import Network
 from nearfab.core.settings.quantize import MIN_BITS, QuantizeSettings
-from nearfab.quantize import posttraining, pruning_policy, sensitivity
+from nearfab.quantize import fidelity, posttraining, pruning_policy, sensitivity
 from nearfab.quantize.calibration_set import BATCH_SIZE, CalibrationSet
 from nearfab.quantize.channels import balance
+from nearfab.quantize.posttraining import Quantized
 from nearfab.quantize.search import Allocation, Search
 from nearfab.quantize.target import Cost, Target
 from nearfab.quantize.widths import Widths, mean_weight_bits
@@ -30,19 +30,26 @@ _HOPELESS = 3.0
 _WORTH_TRAINING = 1.25
 """The gain in merit for which the slow path is taken, though the fast one would pass."""
 _USUAL_BITS = 5.0
+_WEIGHTS_PER_IMAGE = 100
+"""With more weights for each training image, training mostly learns those images by heart."""
+_UNUSED_SHARE = 0.05
+"""Of the allowed loss: what dropping channels that seem to add nothing may cost."""
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 50, 400, 4000
 
 
 @dataclass(frozen=True)
 class Attempt:
     network: Network
-    original: Network
-    """The float network with the same channels, at the same scales."""
+    rounded: Quantized
+    """The result before any training."""
     widths: Widths
-    trained: bool
     drift: float
     objection: str
     cost: Cost
+
+    @property
+    def trained(self) -> bool:
+        return self.network is not self.rounded.network
 
 
 class Compression:
@@ -58,22 +65,23 @@ class Compression:
         objection: Callable[[Network], str],
     ) -> None:
         """`allowed` is the loss in points, and `objection` what the gate has against a network."""
-        self._calibration_set, self._settings, self._fixed, self._target = (
-            calibration_set,
-            settings,
-            fixed,
-            target,
-        )
+        self._calibration_set, self._settings = calibration_set, settings
+        self._fixed, self._target = fixed, target
         self._allowed, self._objection = max(allowed, _LEAST_LOSS), objection
         self._budget = self._allowed * _AIM
         self._may_train = settings.method != "post-training"
-        usual = np.clip(
-            _EPOCHS * len(calibration_set.dataset.train) / BATCH_SIZE, _FEWEST_STEPS, _MOST_STEPS
+        images = len(calibration_set.dataset.train)
+        has_images = calibration_set.network.weight_count <= _WEIGHTS_PER_IMAGE * images
+        self._training_pays = settings.method == "training" or (
+            self._may_train and has_images and calibration_set.has_labels
         )
+        usual = np.clip(_EPOCHS * images / BATCH_SIZE, _FEWEST_STEPS, _MOST_STEPS)
         self._steps = settings.steps or int(usual)
         self.attempts: list[Attempt] = []
         self.search: Search
         self._unpruned: Search
+        self._baseline: Network
+        """What plain rounding starts from: the frozen model, less what was pruned."""
 
     def run(self) -> Attempt:
         """The best attempt, which may still fail the gate."""
@@ -83,9 +91,9 @@ class Compression:
         if choice is None:
             raise self._out_of_reach(search)
         for _ in range(self._settings.attempts):
-            last = self._quantize(choice, steps)
+            last = self._quantize(choice, steps if self._training_pays else 0)
             if self._target.missed(last.cost):
-                # The real weights cost more than their stand-ins: ask for more than those gave.
+                # The real weights cost more than their sketch: ask for more than those gave.
                 faster = replace(self._target, frames_per_second=choice.cost.rate * 1.001)
                 search = Search(search.network, search.sensitivity, self._fixed, faster)
             elif not last.objection and last.drift <= self._allowed:
@@ -96,10 +104,14 @@ class Compression:
             following = search.choose(budget)
             if following and following.widths != choice.widths:
                 choice = following
-            elif self._may_train and last.objection and not self._settings.steps:
+            elif self._training_pays and last.objection and not self._settings.steps:
                 steps *= 2
             else:
                 break
+        best = min(self.attempts, key=self._rank)
+        is_last_resort = self._may_train and not self._training_pays and best.objection
+        if is_last_resort and self._calibration_set.has_labels:
+            self._train(best.rounded, best.widths, steps)
         return min(self.attempts, key=self._rank)
 
     def advice(self) -> str:
@@ -121,68 +133,76 @@ class Compression:
 
     def _first_budget(self) -> float:
         """More than rounding alone can meet, if the better design is worth training for."""
+        if not self._training_pays:
+            return self._budget
         bolder = self._budget * _ROUNDING_RECOVERY
         plain, bold = self.search.choose(self._budget), self.search.choose(bolder)
-        if not (self._may_train and plain and bold):
+        if not (plain and bold):
             return self._budget
         is_wide = mean_weight_bits(self.search.network, plain.widths) > _USUAL_BITS
         worthwhile = bold.merit > plain.merit * (1 if is_wide else _WORTH_TRAINING)
         return bolder if worthwhile or self._settings.method == "training" else self._budget
 
     def _quantize(self, choice: Allocation, steps: int) -> Attempt:
-        calibration_set, network = self._calibration_set, self.search.network
-        start = posttraining.quantize(
-            network, choice.widths, calibration_set.images, self._target.narrow
+        """The best of every method at these widths. With no `steps`, nothing is trained."""
+        data, widths, narrow = self._calibration_set, choice.widths, self._target.narrow
+        results = (
+            posttraining.quantize(self.search.network, widths, data.images, narrow),
+            posttraining.round_plainly(self._baseline, widths, data.images, narrow),
         )
-        if self._settings.method != "training":
-            rounded = self._judged(start, choice, trained=False)
-            is_close = rounded.drift <= self._allowed * _NO_NEED_TO_TRAIN and not rounded.objection
-            if is_close or not self._may_train:
-                return rounded
+        drift, start = min(((data.drift(r.network), r) for r in results), key=lambda pair: pair[0])
+        rounded = self._judged(start.network, start, widths, drift)
+        is_close = rounded.drift <= self._allowed * _NO_NEED_TO_TRAIN and not rounded.objection
+        if not steps or (is_close and self._settings.method != "training"):
+            return rounded
+        return min(rounded, self._train(start, widths, steps), key=self._rank)
+
+    def _train(self, start: Quantized, widths: Widths, steps: int) -> Attempt:
         from nearfab.quantize import aware
 
-        self._judged(
-            replace(start, network=aware.train(start, calibration_set, steps)), choice, trained=True
-        )
-        return min((each for each in self.attempts if each.widths == choice.widths), key=self._rank)
+        network = aware.train(start, self._calibration_set, steps)
+        return self._judged(network, start, widths, self._calibration_set.drift(network))
 
-    def _judged(self, result: posttraining.Quantized, choice: Allocation, trained: bool) -> Attempt:
-        network = result.network
-        judged = (
-            self._calibration_set.drift(network),
-            self._objection(network),
-            self._target.cost(network),
-        )
-        attempt = Attempt(network, result.original, choice.widths, trained, *judged)
+    def _judged(self, network: Network, start: Quantized, widths: Widths, drift: float) -> Attempt:
+        objection, cost = self._objection(network), self._target.cost(network)
+        attempt = Attempt(network, start, widths, drift, objection, cost)
         log.info(
             "%s %.1f bits a weight: %s, and a drift of %.2f point.",
-            "Trained for" if trained else "Rounded to",
-            mean_weight_bits(network, choice.widths),
-            attempt.cost,
-            attempt.drift,
+            "Trained for" if attempt.trained else "Rounded to",
+            mean_weight_bits(network, widths),
+            cost,
+            drift,
         )
         self.attempts.append(attempt)
         return attempt
 
     def _prune(self) -> Search:
         """The search for widths, on the network that pruning leaves."""
-        calibration_set, network = (
-            self._calibration_set,
-            self._balanced(self._calibration_set.network),
+        data, settings = self._calibration_set, self._settings
+        asked = pruning_policy.asked(data.network, settings)
+        open_to = pruning_policy.left_open(data.network, settings, self._fixed)
+        # A width in the settings does not protect channels that add nothing. A recipe's does.
+        set_here = settings.by_layer("weight_bits", [conv.name for conv in data.network.convs])
+        by_recipe = {t: bits for t, bits in self._fixed.items() if t.layer not in set_here}
+        self._baseline = pruning_policy.without_unused(
+            data,
+            pruning_policy.left_open(data.network, settings, by_recipe),
+            self._target,
+            self._allowed * _UNUSED_SHARE,
         )
-        asked = pruning_policy.asked(network, self._settings)
-        open_to = pruning_policy.left_open(network, self._settings, self._fixed)
-        network = pruning_policy.without_unused(network, open_to, calibration_set, self._target)
-        self._unpruned = self._search(asked.applied_to(network, calibration_set))
+        network = balance(self._baseline, data.images)
+        self._unpruned = self._search(asked.applied_to(network, data))
         chosen, search = self._cheapest_policy(network, asked, open_to)
-        if not (chosen and self._may_train):
-            return search
-        from nearfab.quantize import aware
+        if chosen and self._may_train:
+            from nearfab.quantize import aware
 
-        network = replace(chosen, weights={}).applied_to(network, calibration_set)
-        return self._search(
-            self._balanced(aware.prune(network, chosen.weights, calibration_set, self._steps))
-        )
+            start = replace(chosen, weights={}).applied_to(network, data)
+            trained = aware.prune(start, chosen.weights, data, self._steps)
+            if data.drift(trained) < data.drift(search.network):
+                search = self._search(balance(trained, data.images))
+        if chosen:
+            self._baseline = search.network
+        return search
 
     def _cheapest_policy(
         self, network: Network, asked: pruning_policy.PruningPolicy, open_to: list[str]
@@ -203,7 +223,7 @@ class Compression:
             raise self._out_of_reach(search)
         if best[0] > self._allowed + _HOPELESS:
             raise GateFailed(
-                f"Reaching {missed} would cost about {best[0]:.1f} points of accuracy. "
+                f"Reaching {missed} would cost {fidelity.in_words(best[0])} of accuracy. "
                 + self.advice()
             )
         return best[1:]
@@ -226,6 +246,3 @@ class Compression:
     def _search(self, network: Network) -> Search:
         measured = sensitivity.measure(network, self._calibration_set, self._target.narrow)
         return Search(network, measured, self._fixed, self._target)
-
-    def _balanced(self, network: Network) -> Network:
-        return balance(network, reference.maps(network, self._calibration_set.images))

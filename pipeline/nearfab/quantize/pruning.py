@@ -1,65 +1,147 @@
 """Takes channels out of a float network, and sets weights to zero."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import assert_never
 
 import numpy as np
 
-from nearfab.core import reference
 from nearfab.core.dataset import Images
-from nearfab.core.network import Conv, Network
-from nearfab.quantize.channels import readers, squared_pull, with_layers
-from nearfab.quantize.rounding import Reals
+from nearfab.core.network import Add, Conv, Network, Pool, ResponseNorm
+from nearfab.core.reference import Maps
+from nearfab.quantize import calibration
+from nearfab.quantize.channels import Reals, is_depthwise, squared_pull, with_layers
 
 _UNUSED = 1e-7
 """A channel that adds less than this share to its readers' squared input is not worth keeping."""
 
 
+@dataclass(frozen=True)
+class _Path:
+    """Where a conv's channels go while they stay apart."""
+
+    depthwise: list[str]
+    """Convs that pass each channel on, and so lose it too."""
+    readers: dict[str, list[str]]
+    """For each map at the end, the convs that mix its channels."""
+
+
+@dataclass(frozen=True)
+class _Moments:
+    """Of the channels of one map."""
+
+    mean: Reals
+    """Zero if a reader pads the map, since a bias cannot then stand for a constant channel."""
+    products: Reals
+    """Summed over pixels, about `mean`."""
+
+
 def can_lose_channels(network: Network, conv: Conv) -> bool:
     """Groups tie channels together, as residual sums do."""
-    reading = readers(network, conv)
-    return bool(reading) and all(each.groups == 1 for each in (conv, *reading))
+    return _path(network, conv) is not None
 
 
 def remove_channels(
-    network: Network, shares: dict[str, float], images: Images, unused: bool = False
+    network: Network, shares: dict[str, float], images: Images, unused: int = 0
 ) -> Network:
-    """Removes the given share of each named conv's channels, and if `unused`, all that add nothing.
+    """Removes the given share of each named conv's channels.
 
     Those go that the rest predict best, and their readers take that prediction in their place.
+    With `unused`, those that add nothing go too, down to a multiple of that number.
     """
-    names = [c.name for c in network.convs if c.name in shares and (shares[c.name] or unused)]
-    maps = reference.maps(network, images) if names else {}
-    for name in names:
-        conv = next(conv for conv in network.convs if conv.name == name)
-        reading = readers(network, conv)
-        values = maps[reading[0].inputs[0]].reshape(-1, conv.units)
-        pull = squared_pull(reading)
-        least = round(conv.units * shares[name])
-        kept, rebuild = _choose((values.T @ values).astype(np.float64), pull, least, unused)
-        changed = [replace(conv, weights=conv.weights[..., kept], bias=conv.bias[kept])]
-        for reader in reading:
-            # The user's own pruning stays: a zero weight does not take over another's work.
-            weights = (rebuild @ reader.weights) * (reader.weights[:, :, kept] != 0)
-            changed.append(replace(reader, weights=weights))
-        network = with_layers(network, changed)
-    return network
+    named = [
+        conv for conv in network.convs if conv.name in shares and (shares[conv.name] or unused)
+    ]
+    paths = {conv.name: path for conv in named if (path := _path(network, conv))}
+    if not paths:
+        return network
+    convs = {conv.name: conv for conv in network.convs}
+    ends = {name: names for path in paths.values() for name, names in path.readers.items()}
+    moments = {
+        layer.name: _moments(maps[layer.name], [convs[name] for name in ends[layer.name]])
+        for layer, maps in calibration.walk(network, images)
+        if layer.name in ends
+    }
+    # From the last layer back, so that a channel which only feeds removed ones goes as well.
+    for name, path in reversed(paths.items()):
+        pulls = [squared_pull([convs[n] for n in names]) for names in path.readers.values()]
+        products = [moments[end].products for end in path.readers]
+        least = round(convs[name].units * shares[name])
+        kept, rebuilds = _choose(np.stack(products), np.stack(pulls), least, unused)
+        if len(kept) == convs[name].units:
+            continue
+        for each in (name, *path.depthwise):
+            conv, groups = convs[each], 1 if each == name else len(kept)
+            weights, bias = conv.weights[..., kept], conv.bias[kept]
+            convs[each] = replace(conv, weights=weights, bias=bias, groups=groups)
+        for (end, names), rebuild in zip(path.readers.items(), rebuilds, strict=True):
+            convs |= {n: _without_inputs(convs[n], kept, rebuild, moments[end].mean) for n in names}
+    return with_layers(network, convs.values())
 
 
-def _choose(moments: Reals, pull: Reals, least: int, unused: bool) -> tuple[list[int], Reals]:
-    """The channels to keep, and the matrix that rebuilds all channels from them."""
-    count = len(moments)
-    moments = moments + np.diag(moments.diagonal() * 1e-4 + moments.max() * 1e-12 + 1e-30)
-    negligible = unused * _UNUSED * (moments.diagonal() * pull).sum()
-    inverse, kept, rebuild = np.linalg.inv(moments), list(range(count)), np.eye(count)
+def _path(network: Network, conv: Conv) -> _Path | None:
+    path, carrying = _Path([], {}), {conv.name}
+    for layer in network.layers:
+        if carrying.isdisjoint(layer.inputs):
+            continue
+        match layer:
+            case Conv(groups=1):
+                path.readers.setdefault(layer.inputs[0], []).append(layer.name)
+                continue
+            case Conv():
+                passes = is_depthwise(layer) and layer.units == layer.groups
+                path.depthwise.append(layer.name)
+            case Pool() | Add():
+                passes = len(layer.inputs) == 1
+            case ResponseNorm():
+                passes = False
+            case _:
+                assert_never(layer)
+        if not passes:
+            return None
+        carrying.add(layer.name)
+    is_free = conv.groups == 1 and path.readers and network.layers[-1].name not in carrying
+    return path if is_free else None
+
+
+def _moments(values: Maps, readers: list[Conv]) -> _Moments:
+    pixels = values.reshape(-1, values.shape[-1])
+    mean = values.mean(axis=0, dtype=np.float64).mean(axis=(0, 1))
+    if any(any(reader.pads) for reader in readers):
+        mean = np.zeros_like(mean)
+    pixels = pixels - mean.astype(np.float32)
+    products = (pixels.T @ pixels).astype(np.float64)
+    # Few pixels for many channels show correlations that are not there: trust them less.
+    damping = products.diagonal() * (1e-4 + 0.25 * len(mean) / len(pixels))
+    return _Moments(mean, products + np.diag(damping + products.max() * 1e-12 + 1e-30))
+
+
+def _choose(products: Reals, pull: Reals, least: int, unused: int) -> tuple[list[int], Reals]:
+    """The channels to keep, and for each map the matrix that rebuilds all channels from them."""
+    maps, count = pull.shape
+    negligible = _UNUSED * (products.diagonal(axis1=1, axis2=2) * pull).sum()
+    inverse, kept = np.linalg.inv(products), list(range(count))
+    rebuild = np.tile(np.eye(count), (maps, 1, 1))
+    chosen = (kept.copy(), rebuild.copy())
     while len(kept) > 1:
-        harm = (rebuild[kept] ** 2 @ pull) / inverse.diagonal()[kept]
-        if count - len(kept) >= least and harm.min() > negligible:
+        weight = np.einsum("mkc,mc->mk", rebuild[:, kept] ** 2, pull)
+        harm = (weight / inverse.diagonal(axis1=1, axis2=2)[:, kept]).sum(axis=0)
+        is_asked = count - len(kept) < least
+        if not (is_asked or (unused and harm.min() <= negligible)):
             break
         gone = kept.pop(int(harm.argmin()))
-        share = inverse[gone] / inverse[gone, gone]
-        rebuild -= np.outer(share, rebuild[gone])
-        inverse -= np.outer(share, inverse[gone])
-    return kept, rebuild[kept]
+        share = inverse[:, gone, :, None] / inverse[:, gone, gone, None, None]
+        rebuild -= share * rebuild[:, None, gone]
+        inverse -= share * inverse[:, None, gone]
+        if is_asked or len(kept) % unused == 0:
+            chosen = (kept.copy(), rebuild[:, kept])
+    return chosen
+
+
+def _without_inputs(reader: Conv, kept: list[int], rebuild: Reals, mean: Reals) -> Conv:
+    # The user's own pruning stays: a zero weight does not take over another's work.
+    weights = (rebuild @ reader.weights) * (reader.weights[:, :, kept] != 0)
+    lost = mean @ reader.weights.sum(axis=(0, 1)) - mean[kept] @ weights.sum(axis=(0, 1))
+    return replace(reader, weights=weights.astype(np.float32), bias=reader.bias + lost)
 
 
 def zero_smallest(network: Network, sparsity: dict[str, float]) -> Network:

@@ -16,6 +16,8 @@ from nearfab.quantize.widths import Tensor, Widths, tensors
 _CHANNEL_SHARES = (0.125, 0.25, 0.375, 0.5)
 _UNROLLED_SPARSITY = 0.4
 _TYPICAL_BITS = 4
+_MULTIPLES = (1, 4)
+"""The channels that stay are counted in these. A prime number of them can fold badly."""
 
 
 @dataclass(frozen=True)
@@ -72,17 +74,24 @@ def smallest(network: Network, settings: QuantizeSettings, fixed: Widths) -> Net
 
 
 def without_unused(
-    network: Network, open_to: list[str], calibration_set: CalibrationSet, target: Target
+    calibration_set: CalibrationSet, open_to: list[str], target: Target, tolerance: float
 ) -> Network:
-    """Drops channels that add nothing, unless the awkward numbers left would fold worse."""
-    lean = remove_channels(
-        network, dict.fromkeys(open_to, 0.0), calibration_set.images, unused=True
-    )
-    if lean.weight_count == network.weight_count:
+    """The fastest network that dropping channels which add nothing can leave.
+
+    A channel that is silent on a few images may fire on others, so held-out ones must drift by no
+    more than `tolerance`.
+    """
+    network, options = calibration_set.network, {}
+    for multiple in _MULTIPLES:
+        lean = remove_channels(network, dict.fromkeys(open_to, 0), calibration_set.images, multiple)
+        if lean.weight_count == network.weight_count:
+            break
+        if lean.weight_count not in options and calibration_set.drift(lean) <= tolerance:
+            options[lean.weight_count] = lean
+    if not options:
         return network
     widths = dict.fromkeys(tensors(network), _TYPICAL_BITS)
-    before, after = (target.forecast(each, widths).rate for each in (network, lean))
-    return lean if after >= before else network
+    return max([*options.values(), network], key=lambda each: target.forecast(each, widths).speed)
 
 
 def deeper(

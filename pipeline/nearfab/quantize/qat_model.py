@@ -22,8 +22,7 @@ from nearfab.core.network import (
 )
 from nearfab.core.reference import Maps
 from nearfab.quantize import calibration
-from nearfab.quantize.channels import with_layers
-from nearfab.quantize.rounding import Reals
+from nearfab.quantize.channels import Reals, with_layers
 
 Quantizer: TypeAlias = tfmot.quantization.keras.quantizers.Quantizer
 
@@ -36,14 +35,21 @@ class Convolution(tf_keras.layers.Layer, tfmot.sparsity.keras.PrunableLayer):
     """
 
     def __init__(
-        self, conv: Conv, unit: Reals | float, inputs: Maps, unrounded: Conv | None = None
+        self,
+        conv: Conv,
+        unit: Reals | float,
+        inputs: Maps,
+        unrounded: Conv | None = None,
+        bias_steps: Reals | None = None,
     ) -> None:
         """The kernel counts in multiples of `unit`. `inputs` is a typical batch.
 
-        Zero weights stay zero, unless they are not zero in `unrounded`.
+        Zero weights stay zero, unless they are not zero in `unrounded`. A quantized conv's bias
+        must stay on `bias_steps`: the least error below a step would floor a whole step lower.
         """
         super().__init__()
         self.conv, self.unit = conv, np.float32(unit)
+        self.bias_steps = None if bias_steps is None else bias_steps.astype(np.float32)
         self.mask = ((unrounded or conv).weights != 0).astype(np.float32)
         patches = calibration.patches(conv, inputs)
         centre = patches.mean(axis=1).T.repeat(conv.units // conv.groups, axis=1)
@@ -62,7 +68,11 @@ class Convolution(tf_keras.layers.Layer, tfmot.sparsity.keras.PrunableLayer):
     def parameters(self, kernel: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Real weights and biases. The mask stops training from regrowing pruned weights."""
         weights = kernel * (self.unit * self.mask)
-        return weights, self.mean * self.mean_unit - tf.reduce_sum(weights * self.centre, (0, 1, 2))
+        bias = self.mean * self.mean_unit - tf.reduce_sum(weights * self.centre, (0, 1, 2))
+        if self.bias_steps is not None:
+            rounded = tf.round(bias / self.bias_steps) * self.bias_steps
+            bias = tf.stop_gradient(rounded) + (bias - tf.stop_gradient(bias))
+        return weights, bias
 
     def as_conv(self, kernel: tf.Tensor) -> Conv:
         weights, bias = (each.numpy().astype(np.float64) for each in self.parameters(kernel))

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.network import Conv, Format
-
-Reals = NDArray[np.floating]
+from nearfab.quantize.channels import Reals
 
 _BLOCK = 1024
 """Weights whose correlations are considered together. It bounds time and memory."""
+_PANEL = 32
+"""Weights that take the errors of all before them in one matrix product."""
 _DAMPING = 0.01
 _TRIALS = 12
 _TRIAL_WEIGHTS = 1 << 20
@@ -28,7 +29,13 @@ class Rounded:
     bias: Reals
 
     def applied_to(self, conv: Conv) -> Conv:
-        return replace(conv, weights=self.integers * self.steps, bias=self.bias)
+        weights = (self.integers * self.steps).astype(np.float32)
+        return replace(conv, weights=weights, bias=self.bias)
+
+
+def weight_format(bits: int, narrow: bool) -> Format:
+    """`narrow` keeps weights off their most negative value."""
+    return Format(bits, signed=True, exponent=0, narrow=narrow)
 
 
 def trial_steps(conv: Conv, grid: Format, powers_of_two: bool) -> Reals:
@@ -39,6 +46,10 @@ def trial_steps(conv: Conv, grid: Format, powers_of_two: bool) -> Reals:
         return 2.0 ** (np.ceil(np.log2(widest)) - np.arange(3)[:, None])
     count = int(np.clip(_TRIAL_WEIGHTS // conv.weights.size, 4, _TRIALS))
     return widest * np.geomspace(1, min(0.1 + 0.1 * grid.bits, 0.85), count)[:, None]
+
+
+def round_to_nearest(conv: Conv, grid: Format, steps: Reals) -> Rounded:
+    return Rounded(np.rint(conv.weights / steps).clip(grid.low, grid.high), steps, conv.bias)
 
 
 def round_weights(conv: Conv, grid: Format, steps: Reals, seen: Reals, ideal: Reals) -> Rounded:
@@ -86,12 +97,18 @@ def _sweep(
     latent = (weights[:, :, None] / steps[:, None]).reshape(groups, count, -1).astype(np.float32)
     kept = np.tile(kept, steps.shape[1])
     errors, integers = latent.copy(), np.empty_like(latent)
-    for index in range(count):
-        latent[:, index] += (feedback[:, index, None, :index] @ errors[:, :index])[:, 0]
-        integers[:, index] = latent[:, index].round().clip(grid.low, grid.high) * kept[:, index]
-        errors[:, index] -= integers[:, index]
+    for first in range(0, count, _PANEL):
+        panel = slice(first, first + _PANEL)
+        latent[:, panel] += feedback[:, panel, :first] @ errors[:, :first]
+        for index in range(count)[panel]:
+            row, near = latent[:, index], slice(first, index)
+            row += (feedback[:, index, None, near] @ errors[:, near])[:, 0]
+            nearest = np.minimum(np.maximum(np.rint(row), grid.low), grid.high)
+            integers[:, index] = nearest * kept[:, index]
+            errors[:, index] -= integers[:, index]
 
-    loss = np.square((latent - integers) * cost[:, :, None]).sum(axis=1).reshape(steps.shape)
+    loss = (np.square(cost[:, None], dtype=np.float32) @ np.square(latent - integers))[:, 0]
+    loss = loss.reshape(steps.shape)
     best = (loss * steps**2).argmin(axis=1, keepdims=True)
     columns = best * units + np.arange(units)
     return np.take_along_axis(integers, columns, 2), np.take_along_axis(steps, best, 1)

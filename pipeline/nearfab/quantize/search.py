@@ -17,10 +17,13 @@ from nearfab.quantize.target import Cost, Target
 from nearfab.quantize.widths import Tensor, Widths
 
 _LOGIC_SHARES = (0.95, 0.7, 0.3, 0.02)
-"""One ladder for each: how much logic counts against memory."""
+"""One ladder for each: how much logic counts against memory. One more narrows only weights."""
+_SLOW_TO_PLAN_CONVS, _SLOW_TO_PLAN_WEIGHTS = 8, 80_000
+_FEW_LOGIC_SHARES = (0.7,)
+"""For a network past either of those sizes, where the planner is asked as seldom as possible."""
 _BYTES_WORTH = 0.5
 """Halving the weights is worth as much as 2**this times the frame rate."""
-_REFUND_TRIES = 12
+_REFUND_TRIES, _FEW_REFUND_TRIES = 12, 2
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Allocation:
 
     @property
     def merit(self) -> float:
-        return max(self.cost.rate, 1.0) / self.cost.weight_bytes**_BYTES_WORTH
+        return (self.cost.speed or 1.0) / self.cost.weight_bytes**_BYTES_WORTH
 
 
 class Search:
@@ -49,7 +52,14 @@ class Search:
         for layer in network.layers:
             own = Tensor(layer.name, "activation")
             self._source[layer.name] = own if own in sensitivity else self._source[layer.inputs[0]]
-        self._ladders = [self._ladder(share) for share in _LOGIC_SHARES]
+        self._is_large = (
+            len(self._convs) > _SLOW_TO_PLAN_CONVS or network.weight_count > _SLOW_TO_PLAN_WEIGHTS
+        )
+        shares = _FEW_LOGIC_SHARES if self._is_large else _LOGIC_SHARES
+        self._ladders = [self._ladder(self._free, share) for share in shares]
+        weights = [tensor for tensor in self._free if tensor.kind == "weight"]
+        if self._is_large or not target.chip:
+            self._ladders.append(self._ladder(weights, logic_share=0.0))
 
     def uniform(self, bits: int) -> Allocation:
         return self._choice(dict.fromkeys(self._free, bits) | self._fixed)
@@ -64,8 +74,11 @@ class Search:
         found = []
         for ladder in self._ladders:
             rungs = ladder[self._last_within(ladder, budget) :]
-            first = 0 if self._meets(rungs[0]) else bisect_left(rungs, True, key=self._meets)
-            found += [self._choice(widths) for widths in rungs[first : first + 1]]
+            if self._meets(rungs[0]):
+                found.append(self._choice(rungs[0]))
+            elif not self._is_large or self._meets(rungs[-1]):
+                first = bisect_left(rungs, True, key=self._meets)
+                found += [self._choice(widths) for widths in rungs[first : first + 1]]
         if not found:
             return None
         best = min(found, key=lambda choice: (max(choice.drift, budget), -choice.merit))
@@ -76,15 +89,15 @@ class Search:
         most_bytes = self.target.weight_bytes
         if math.isinf(most_bytes):
             most_bytes = choice.cost.weight_bytes * 1.03
-        tensors, rate = list(self._free), choice.cost.rate
-        for _ in range(_REFUND_TRIES):
+        tensors, speed = list(self._free), choice.cost.speed
+        for _ in range(_FEW_REFUND_TRIES if self._is_large else _REFUND_TRIES):
             widths = choice.widths
             drifts = {t: self.sensitivity[t][widths[t]] for t in tensors if widths[t] < MAX_BITS}
             if not drifts or max(drifts.values()) < choice.drift / (4 * len(widths)):
                 break
             worst = max(drifts, key=drifts.__getitem__)
             wider = self._choice(widths | {worst: widths[worst] + 1})
-            if wider.cost.rate >= rate and wider.cost.weight_bytes <= most_bytes:
+            if wider.cost.speed >= speed and wider.cost.weight_bytes <= most_bytes:
                 choice = wider
             else:
                 tensors.remove(worst)
@@ -106,7 +119,7 @@ class Search:
     def _last_within(self, ladder: list[Widths], budget: float) -> int:
         return max(bisect_right(ladder, budget, key=self._drift) - 1, 0)
 
-    def _ladder(self, logic_share: float) -> list[Widths]:
+    def _ladder(self, free: list[Tensor], logic_share: float) -> list[Widths]:
         """From the widest to the narrowest, each rung saving the most for the drift it adds."""
         typical = dict.fromkeys(self.sensitivity, 5)
         convs = self.network.convs
@@ -117,7 +130,7 @@ class Search:
                 for conv in convs
                 if tensor in (Tensor(conv.name, "weight"), self._source[conv.inputs[0]])
             ]
-            for tensor in self._free
+            for tensor in free
         }
 
         def price(tensor: Tensor, widths: Widths) -> float:
@@ -126,19 +139,25 @@ class Search:
             # A map that no conv reads still passes through adders and queues.
             return sum(shares) + 1e-4 * widths[tensor]
 
-        def worth(move: tuple[Tensor, int]) -> float:
-            (tensor, bits), widths = move, ladder[-1]
-            harm = self.sensitivity[tensor][bits] - self.sensitivity[tensor][widths[tensor]]
-            return (price(tensor, widths) - price(tensor, widths | {tensor: bits})) / harm
+        def worth(tensor: Tensor, widths: Widths) -> float:
+            """Of the better of one and two bits less, since savings can come in pairs of bits."""
+            now, drifts = widths[tensor], self.sensitivity[tensor]
+            return max(
+                (price(tensor, widths) - price(tensor, widths | {tensor: bits}))
+                / (drifts[bits] - drifts[now])
+                for bits in range(max(now - 2, MIN_BITS), now)
+            )
 
         ladder = [dict.fromkeys(self._free, MAX_BITS) | self._fixed]
-        while moves := [
-            (tensor, bits)
-            for tensor in self._free
-            for bits in range(max(ladder[-1][tensor] - 2, MIN_BITS), ladder[-1][tensor])
-        ]:
-            tensor, _ = max(moves, key=worth)
-            ladder.append(ladder[-1] | {tensor: ladder[-1][tensor] - 1})
+        worths = {tensor: worth(tensor, ladder[0]) for tensor in free}
+        while worths:
+            best = max(worths, key=worths.__getitem__)
+            ladder.append(ladder[-1] | {best: ladder[-1][best] - 1})
+            if ladder[-1][best] == MIN_BITS:
+                del worths[best]
+            for tensor in worths:
+                if tensor == best or not set(touched[tensor]).isdisjoint(touched[best]):
+                    worths[tensor] = worth(tensor, ladder[-1])
         return ladder
 
     def _usage(self, name: str, widths: Widths) -> tuple[float, float]:

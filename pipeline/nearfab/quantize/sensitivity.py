@@ -1,29 +1,39 @@
-"""What each tensor's width costs in accuracy, measured one tensor at a time."""
+"""What each tensor's width costs in accuracy, for all tensors in one backward pass.
+
+A small error in a map moves the logits by its product with their gradient. So each tensor is
+rounded alone, and its real error is weighed by the gradient of a direction in the logits.
+"""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from nearfab.core import reference
-from nearfab.core.network import Network
+from nearfab.core.network import LINEAR, Conv, Layer, Network
 from nearfab.core.progress import task
 from nearfab.core.reference import Maps
 from nearfab.core.settings.quantize import MAX_BITS, MIN_BITS
-from nearfab.quantize import calibration
+from nearfab.quantize import calibration, gradients
 from nearfab.quantize.calibration_set import CalibrationSet
-from nearfab.quantize.channels import readers
-from nearfab.quantize.fidelity import drift
-from nearfab.quantize.posttraining import weight_format
-from nearfab.quantize.rounding import round_weights, trial_steps
+from nearfab.quantize.channels import takes_any_gains
+from nearfab.quantize.rounding import round_weights, trial_steps, weight_format
 from nearfab.quantize.widths import Tensor, Widths, tensors
 
 Sensitivity = dict[Tensor, dict[int, float]]
 """The drift that each width of a tensor causes while all others stay float."""
 
-_NARROW, _WIDE = 3, 5
-"""The widths that are measured. Each further bit quarters the squared error, and so the drift."""
-_PROBE_MACS = 2e10
+_Trial = Callable[[dict[str, Maps], Maps], float]
+"""From a batch's maps and the gradient at a tensor: the summed drift of one way to round it."""
+
+_WEIGHT_BITS, _ACTIVATION_BITS = (3, 5), (3, 5, 8)
+"""The widths that are measured. Each further bit quarters the squared error, and so the drift,
+except that a wide map spends some of its bits on a longer range."""
+_DIRECTIONS = 512
+_BATCH_VALUES = 1 << 22
+_SAMPLED_WEIGHTS, _SAMPLED_UNITS = 1 << 15, 32
+"""In a large layer, some of the units stand for all."""
 
 
 def predicted_drift(sensitivity: Sensitivity, widths: Widths) -> float:
@@ -32,59 +42,103 @@ def predicted_drift(sensitivity: Sensitivity, widths: Widths) -> float:
 
 
 def measure(network: Network, calibration_set: CalibrationSet, narrow: bool) -> Sensitivity:
-    every = tensors(network)
-    probes = calibration_set.probes[: max(int(_PROBE_MACS / (network.macs * len(every))), 64)]
-    fitted, maps = reference.maps(network, calibration_set.images), reference.maps(network, probes)
-    last = network.layers[-1].name
-    layers = {layer.name: layer for layer in network.layers}
-    convs = {conv.name: conv for conv in network.convs}
+    trials: dict[Tensor, dict[int, _Trial]] = {tensor: {} for tensor in tensors(network)}
+    with task("Measuring sensitivity", len(network.layers)) as advance:
+        for layer, maps in calibration.walk(network, calibration_set.images):
+            free = isinstance(layer, Conv) and takes_any_gains(network, layer)
+            if isinstance(layer, Conv):
+                trials[Tensor(layer.name, "weight")] = _weight_trials(layer, maps, free, narrow)
+            if (tensor := Tensor(layer.name, "activation")) in trials:
+                trials[tensor] = _activation_trials(layer, maps, free)
+            advance()
 
-    def rounded_weights(name: str, bits: int) -> Maps:
-        conv, grid = convs[name], weight_format(bits, narrow)
-        patches = calibration.patches(conv, fitted[conv.inputs[0]])
-        steps = trial_steps(conv, grid, powers_of_two=not readers(network, conv))
-        rounded = round_weights(conv, grid, steps, patches, patches)
-        return calibration.apply(rounded.applied_to(conv), maps)
+    count = calibration.affordable_images(network, _DIRECTIONS)
+    drifts = {tensor: dict.fromkeys(each, 0.0) for tensor, each in trials.items()}
+    for maps, directions in _batches(network, calibration_set, count):
+        for layer, at_output, at_total in gradients.backward(network, maps, directions):
+            for tensor, gradient in (
+                (Tensor(layer.name, "weight"), at_total),
+                (Tensor(layer.name, "activation"), at_output),
+            ):
+                for bits, trial in trials.get(tensor, {}).items():
+                    drifts[tensor][bits] += trial(maps, gradient) / count
+    return {tensor: _curve(each) for tensor, each in drifts.items()}
 
-    def rounded_outputs(name: str, bits: int) -> Maps:
-        values = calibration.some_values(fitted[name])
-        free = name in convs and readers(network, layers[name])
+
+def _batches(
+    network: Network, calibration_set: CalibrationSet, count: int
+) -> Iterator[tuple[dict[str, Maps], Maps]]:
+    rng = np.random.default_rng(calibration_set.seed)
+    chosen, directions = calibration_set.fidelity.directions(
+        calibration_set.probe_logits, count, rng
+    )
+    size = max(_BATCH_VALUES // sum(map(math.prod, network.shapes.values())), 1)
+    for start in range(0, count, size):
+        maps: dict[str, Maps] = {}
+        for _, live in calibration.walk(network, calibration_set.probes[chosen[start:][:size]]):
+            maps |= live
+        yield maps, directions[start:][:size]
+
+
+def _weight_trials(
+    conv: Conv, maps: dict[str, Maps], free: bool, narrow: bool
+) -> dict[int, _Trial]:
+    count = max(_SAMPLED_WEIGHTS * conv.units // conv.weights.size, _SAMPLED_UNITS)
+    units: slice = slice(None, None, max(conv.units // count, 1) if conv.groups == 1 else 1)
+    sample = replace(conv, weights=conv.weights[..., units], bias=conv.bias[units])
+    patches = calibration.patches(conv, maps[conv.inputs[0]])
+
+    def trial(bits: int) -> _Trial:
+        grid = weight_format(bits, narrow)
+        steps = trial_steps(sample, grid, powers_of_two=not free)
+        rounded = round_weights(sample, grid, steps, patches, patches).applied_to(sample)
+        error = replace(
+            sample,
+            weights=rounded.weights - sample.weights,
+            bias=rounded.bias - sample.bias,
+            activation=LINEAR,
+        )
+        share = sample.units / conv.units
+        return lambda maps, at: _drift(calibration.apply(error, maps), at[..., units]) / share
+
+    return {bits: trial(bits) for bits in _WEIGHT_BITS}
+
+
+def _activation_trials(layer: Layer, maps: dict[str, Maps], free: bool) -> dict[int, _Trial]:
+    values, name = calibration.some_values(maps[layer.name]), layer.name
+
+    def trial(bits: int) -> _Trial:
         fits = {
             gain: calibration.fit_format(values * gain, bits, signed=bool(values.min() < 0))
             for gain in ((1.0, math.sqrt(2)) if free else (1.0,))
         }
         gain = min(fits, key=lambda gain: fits[gain][1] / gain**2)
-        return reference.round_to(replace(fits[gain][0], rounding="even"), maps[name] * gain) / gain
+        grid = replace(fits[gain][0], rounding="even")
 
-    def drift_at(tensor: Tensor, bits: int) -> float:
-        rounded = rounded_weights if tensor.kind == "weight" else rounded_outputs
-        changed = {tensor.layer: rounded(tensor.layer, bits)}
-        for layer in network.layers:
-            if not changed.keys().isdisjoint(layer.inputs):
-                changed[layer.name] = calibration.apply(layer, maps | changed)
-        before, after = (each[last].reshape(len(probes), -1) for each in (maps, maps | changed))
-        return drift(
-            before.astype(np.float64), after.astype(np.float64), calibration_set.temperature
-        )
+        def drift(maps: dict[str, Maps], gradient: Maps) -> float:
+            scaled = maps[name] * gain
+            return _drift(reference.round_to(grid, scaled) - scaled, gradient) / gain**2
 
-    found = {}
-    with task("Measuring sensitivity", len(every)) as advance:
-        for tensor in every:
-            found[tensor] = _curve(drift_at(tensor, _NARROW), drift_at(tensor, _WIDE))
-            advance()
-    return found
+        return drift
+
+    return {bits: trial(bits) for bits in _ACTIVATION_BITS}
 
 
-def _curve(at_narrow: float, at_wide: float) -> dict[int, float]:
-    at_wide = max(at_wide, 1e-9)
-    # One lucky rounding must not make a narrower width look as good as a wider one.
-    at_narrow = max(at_narrow, at_wide * 2.5 ** (_WIDE - _NARROW))
-    bits = range(MIN_BITS, MAX_BITS + 1)
-    knots = {
-        MIN_BITS: at_narrow * 4.5 ** (_NARROW - MIN_BITS),
-        _NARROW: at_narrow,
-        _WIDE: at_wide,
-        MAX_BITS: at_wide / 4 ** (MAX_BITS - _WIDE),
-    }
-    curve = np.exp(np.interp(bits, list(knots), np.log(list(knots.values()))))
-    return dict(zip(bits, curve.tolist(), strict=True))
+def _drift(error: Maps, gradient: Maps) -> float:
+    """Channels err independently, so each is squared alone, which gives a steadier estimate."""
+    return float(np.square(np.einsum("nrck,nrck->nk", error, gradient)).sum())
+
+
+def _curve(measured: dict[int, float]) -> dict[int, float]:
+    """The drift at every width, from that at a few."""
+    knots: dict[int, float] = {}
+    for bits in sorted(measured, reverse=True):
+        # One lucky rounding must not make a narrower width look as good as a wider one.
+        least = (drift * 2.5 ** (wider - bits) for wider, drift in knots.items())
+        knots[bits] = max(measured[bits], 1e-11, *least)
+    narrowest, widest = min(knots), max(knots)
+    knots[MIN_BITS] = knots[narrowest] * 4.5 ** (narrowest - MIN_BITS)
+    knots[MAX_BITS] = knots[widest] / 4 ** (MAX_BITS - widest)
+    every, known = range(MIN_BITS, MAX_BITS + 1), sorted(knots)
+    curve = np.exp(np.interp(every, known, np.log([knots[bits] for bits in known])))
+    return dict(zip(every, curve.tolist(), strict=True))

@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from nearfab.core import reference
 from nearfab.core.dataset import Images
 from nearfab.core.integer import IntegerConv, lower, unit_bits
-from nearfab.quantize import calibration
+from nearfab.quantize import calibration, fidelity
 from nearfab.quantize.compress import Attempt
 from nearfab.quantize.sensitivity import Sensitivity, predicted_drift
 
 
-def attempt_figures(attempt: Attempt) -> dict[str, Any]:
+def attempt_statistics(attempt: Attempt) -> dict[str, Any]:
     return {
         "trained": attempt.trained,
         "weight_bytes": attempt.cost.weight_bytes,
@@ -23,17 +22,19 @@ def attempt_figures(attempt: Attempt) -> dict[str, Any]:
     }
 
 
-def layer_figures(attempt: Attempt, measured: Sensitivity, images: Images) -> list[dict[str, Any]]:
-    network, original, plan = attempt.network, attempt.original, attempt.cost.plan
-    maps, ideal = reference.maps(network, images), reference.maps(original, images)
+def layer_statistics(
+    attempt: Attempt, measured: Sensitivity, images: Images
+) -> list[dict[str, Any]]:
+    network, plan = attempt.network, attempt.cost.plan
+    walks = (calibration.walk(each, images) for each in (network, attempt.rounded.original))
     planned = {layer.name: layer for layer in plan.layers} if plan else {}
     rows = []
-    for step in lower(network).layers:
-        layer, name = step.layer, step.layer.name
-        noise, signal = (float(np.square(v).sum()) for v in (maps[name] - ideal[name], ideal[name]))
-        row: dict[str, Any] = {"name": name, "error": (noise / (signal or 1)) ** 0.5}
+    for step, (layer, maps), (_, ideal) in zip(lower(network).layers, *walks, strict=True):
+        name = layer.name
+        row: dict[str, Any] = {"name": name}
+        row["error"] = fidelity.relative_error(ideal[name], maps[name])
         own = {tensor: bits for tensor, bits in attempt.widths.items() if tensor.layer == name}
-        row["drift"] = predicted_drift(measured, own)
+        row["drift"] = fidelity.shown(predicted_drift(measured, own))
         if isinstance(step, IntegerConv):
             weights = step.layer.weights
             row["units"], row["weights"] = step.layer.units, weights.size

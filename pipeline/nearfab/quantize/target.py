@@ -26,6 +26,11 @@ class Cost:
     def rate(self) -> float:
         return self.plan.frames_per_second if self.plan else 0.0
 
+    @property
+    def speed(self) -> float:
+        """What the planner was asked to make best. Higher is better."""
+        return self.rate
+
     def __str__(self) -> str:
         size = f"{self.weight_bytes:,} bytes of weights"
         return f"about {self.rate:,.0f} frames/s with {size}" if self.plan else size

@@ -11,15 +11,18 @@ from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.runner.stage import Job, Stage
 
 if TYPE_CHECKING:
+    from nearfab.core.dataset import Split
     from nearfab.core.network import Network
+    from nearfab.core.settings.train import Method
     from nearfab.quantize.calibration_set import CalibrationSet
+    from nearfab.quantize.fidelity import Logits
     from nearfab.quantize.target import Target
     from nearfab.quantize.widths import Widths
     from nearfab.runner.run import Run
 
 OUTPUT = "quantized.onnx"
 _EXPECTED = "validation.npy"
-_FIGURE_IMAGES = 256
+_STATISTICS_IMAGES = 256
 _FEW_ERRORS = 20
 """With fewer errors than this to begin with, counting them cannot show a small loss."""
 _DRIFT_TOLERANCE, _LEAST_DRIFT_LIMIT = 3.0, 0.1
@@ -38,14 +41,52 @@ class _Judge:
     def float_accuracy(self) -> float:
         from nearfab.stages.gates import accuracy
 
-        return accuracy(self.calibration_set.logits, self.calibration_set.dataset.validation.labels)
+        return accuracy(self.calibration_set.logits, self._validation.labels)
+
+    @property
+    def allowed(self) -> float:
+        """The points that may be lost."""
+        if not self.calibration_set.has_labels:
+            return self.max_loss
+        if self.float_accuracy < self.min_accuracy:
+            raise GateFailed(
+                f"The frozen model gets {self.float_accuracy:.2%} of the validation images, short "
+                f"of quantize.min_accuracy, {self.min_accuracy:.2%}. Ask for that, train for "
+                "longer or use a larger network."
+            )
+        return min(self.max_loss, 100 * (self.float_accuracy - self.min_accuracy))
+
+    @property
+    def _drift_limit(self) -> float:
+        return max(self.max_loss * _DRIFT_TOLERANCE, _LEAST_DRIFT_LIMIT)
 
     def objection(self, network: Network) -> str:
-        from nearfab.core import reference
+        from nearfab.quantize.calibration import logits
+
+        return self.objection_to(network, logits(network, self._validation.images))
+
+    def objection_to(self, network: Network, logits: Logits) -> str:
+        """Empty if `network`, which gives these validation logits, passes."""
+        if self.calibration_set.has_labels:
+            return self._lost_accuracy(network, logits)
+        from nearfab.quantize.fidelity import relative_error
+
+        error = relative_error(self.calibration_set.logits, logits)
+        if error > (limit := math.sqrt(self._drift_limit / 100)):
+            return (
+                f"The outputs differ from the frozen model's by {error:.1%} of their root mean "
+                f"square, and the limit is {limit:.1%}."
+            )
+        return ""
+
+    @property
+    def _validation(self) -> Split:
+        return self.calibration_set.dataset.validation
+
+    def _lost_accuracy(self, network: Network, logits: Logits) -> str:
         from nearfab.stages.gates import accuracy, compare
 
-        split, before = self.calibration_set.dataset.validation, self.float_accuracy
-        logits = reference.logits(network, split.images)
+        split, before = self._validation, self.float_accuracy
         change = compare(self.calibration_set.logits, logits, split.labels)
         after = accuracy(logits, split.labels)
         if change.exceeds(self.max_loss / 100):
@@ -55,7 +96,7 @@ class _Judge:
             )
         if after < self.min_accuracy:
             return f"Validation accuracy is {after:.2%}, short of {self.min_accuracy:.2%}."
-        limit = max(self.max_loss * _DRIFT_TOLERANCE, _LEAST_DRIFT_LIMIT)
+        limit = self._drift_limit
         if (1 - before) * len(split) < _FEW_ERRORS and (
             drift := self.calibration_set.drift(network)
         ) > limit:
@@ -93,21 +134,12 @@ def build(job: Job) -> None:
     from nearfab.core import reference
     from nearfab.core.onnx import write_onnx
     from nearfab.quantize.compress import Compression
-    from nearfab.quantize.statistics import attempt_figures, layer_figures
+    from nearfab.quantize.statistics import attempt_statistics, layer_statistics
 
     run, settings = job.run, job.run.settings.quantize
     judge = _judge(run)
-    calibration_set, headroom = (
-        judge.calibration_set,
-        100 * (judge.float_accuracy - judge.min_accuracy),
-    )
-    if headroom < 0:
-        raise GateFailed(
-            f"The frozen model gets {judge.float_accuracy:.2%} of the validation images, short of "
-            f"quantize.min_accuracy, {judge.min_accuracy:.2%}. Ask for that, train for longer or "
-            "use a larger network."
-        )
-    fixed, allowed = _fixed_widths(run, calibration_set.network), min(settings.max_loss, headroom)
+    calibration_set, allowed = judge.calibration_set, judge.allowed
+    fixed = _fixed_widths(run, calibration_set.network)
     compression = Compression(
         calibration_set, settings, fixed, _target(run), allowed, judge.objection
     )
@@ -115,12 +147,12 @@ def build(job: Job) -> None:
     write_onnx(best.network, job.out / OUTPUT)
     np.save(job.work / _EXPECTED, reference.logits(best.network, run.dataset.validation.images))
 
-    probes = calibration_set.probes[:_FIGURE_IMAGES]
+    probes = calibration_set.probes[:_STATISTICS_IMAGES]
     job.figures |= {"method": "training" if best.trained else "post-training", "drift": best.drift}
     job.detail |= {
-        "layers": layer_figures(best, compression.search.sensitivity, probes),
+        "layers": layer_statistics(best, compression.search.sensitivity, probes),
         "attempts": [
-            attempt_figures(each) | {"kept": each is best} for each in compression.attempts
+            attempt_statistics(each) | {"kept": each is best} for each in compression.attempts
         ],
         "advice": compression.advice(),
     }
@@ -131,14 +163,22 @@ def gate(job: Job) -> None:
 
     from nearfab.core import reference
     from nearfab.core.onnx import read_onnx
+    from nearfab.quantize.fidelity import relative_error
     from nearfab.stages.gates import accuracy, mismatches
 
     run, network = job.run, read_onnx(job.out / OUTPUT)
-    validation, target = run.dataset.validation, _target(run)
+    validation, target, judge = run.dataset.validation, _target(run), _judge(run)
     logits, cost = reference.logits(network, validation.images), target.cost(network)
     job.score(reference.logits(network, run.dataset.test.images))
     bits = 8 * cost.weight_bytes / network.weight_count
-    job.figures |= {"validation_accuracy": accuracy(logits, validation.labels), "weight_bits": bits}
+    job.figures["weight_bits"] = bits
+    if judge.calibration_set.has_labels:
+        job.figures["validation_accuracy"] = accuracy(logits, validation.labels)
+    else:
+        wanted = judge.calibration_set.logits
+        job.figures["relative_error"] = relative_error(wanted, logits)
+        if network.classes > 1:
+            job.figures["agreement"] = accuracy(logits, wanted.argmax(axis=1))
     job.sections["network"] = {
         "weights": network.weight_count,
         "macs": network.macs,
@@ -151,7 +191,7 @@ def gate(job: Job) -> None:
             f"{OUTPUT} differs from the network that was written to it, on {wrong:,} of "
             f"{len(validation):,} validation images. Run the stage again."
         )
-    if objection := _judge(run).objection(network):
+    if objection := judge.objection_to(network, logits):
         raise GateFailed(f"{objection} {job.detail['advice']}")
     if missed := target.missed(cost):
         raise GateFailed(f"The result, {cost}, misses {missed}. {job.detail['advice']}")
@@ -159,15 +199,24 @@ def gate(job: Job) -> None:
 
 def _judge(run: Run) -> _Judge:
     from nearfab.core.onnx import read_onnx
-    from nearfab.nn.schedule import with_defaults
     from nearfab.quantize.calibration_set import CalibrationSet
 
-    method = run.settings.train if run.is_imported else run.settings.train.over(run.recipe.train)
     network, settings = read_onnx(run.path("frozen.onnx")), run.settings.quantize
-    calibration_set = CalibrationSet(
-        network, run.dataset, with_defaults(method, run.dataset.train), run.seed
-    )
+    if settings.min_accuracy and not run.dataset.classes:
+        raise BadInput("quantize.min_accuracy needs labelled data: add labels, or leave it unset.")
+    calibration_set = CalibrationSet(network, run.dataset, _augmentation(run), run.seed)
     return _Judge(calibration_set, settings.max_loss, settings.min_accuracy or 0.0)
+
+
+def _augmentation(run: Run) -> Method:
+    """That which the model was trained with, or else what suits the data."""
+    from nearfab.core.settings.train import Method
+    from nearfab.nn.schedule import with_defaults
+
+    if not run.is_imported and (record := run.record("train")) and "method" in record.detail:
+        return Method(**record.detail["method"])
+    method = run.settings.train if run.is_imported else run.settings.train.over(run.recipe.train)
+    return with_defaults(method, run.dataset.train) if run.dataset.classes else method
 
 
 def _rate(run: Run) -> float:
