@@ -50,3 +50,14 @@ def strokes(count, seed=0):
         columns = x + (steps[::-1] if label else steps)
         image[y + steps, columns] = image[y + steps, columns + 1] = 230
     return _split(images, labels)
+
+
+def specks(count, size, speck=1, seed=0):
+    """Patchy plates, half of which have a dark speck somewhere."""
+    random, labels = np.random.default_rng(seed), np.arange(count) % 2
+    patches = random.normal(130, 12, (count, 8, 8, 1))
+    images = patches.repeat(size[0] // 8, axis=1).repeat(size[1] // 8, axis=2)
+    for image in images[1::2]:
+        y, x = random.integers(4, np.array(size) - 4 - speck)
+        image[y : y + speck, x : x + speck] = 0
+    return _split(images + random.normal(0, 2, images.shape), labels)

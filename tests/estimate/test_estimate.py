@@ -7,11 +7,16 @@ from nearfab.core.board import load_board
 from nearfab.core.dataset import Dataset, Split
 from nearfab.core.errors import BadInput, DoesNotFit
 from nearfab.core.neighbours import draw
+from nearfab.core.settings import Settings
 from nearfab.core.settings.estimate import EstimateSettings
 from nearfab.estimate import estimate
+from nearfab.estimate.budget import goals_of
 from nearfab.estimate.capacity import Designs
+from nearfab.estimate.explain import describe
+from nearfab.estimate.skeletons import global_pool
 from nearfab.estimate.space import design_space
 from nearfab.estimate.survey import survey
+from tests.scenes import dataset_of, specks
 from tests.synthetic import make_dataset, relit_copies
 
 CHIP = load_board("icebreaker").chip
@@ -164,3 +169,36 @@ def test_a_pool_that_skips_an_edge_costs_capacity(easy):
         for share in (0, 1 / 7)
     )
     assert next(rated) > next(rated)
+
+
+def test_a_small_mark_gets_a_global_max():
+    found = run(dataset_of(specks, 120, 2, size=(40, 56)))
+    assert found.survey.sees_a_mark and describe(found.recipe).endswith("global max, dense")
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 3), (17, 90, 1), (112, 148, 3), (16, 2000, 1)])
+def test_few_hard_scenes_get_a_global_average_of_many_positions(shape):
+    found = surveyed(make_dataset(shape, 5, 10, 1, 1).train)
+    found = replace(found, false_labels=(0.6,), false_labels_anywhere=0.55, chance=0.8)
+    assert global_pool(shape, found, 50_000) is None
+    space = design_space(shape, 5, found, global_pool(shape, found, 500))
+    pool = space.recipe(space.capacity.argmax()).network(shape, 5).layers[-2]
+    assert pool.kind == "average" and pool.window.area >= 16
+
+
+@pytest.mark.parametrize(
+    ("goals", "met"),
+    [
+        ({"firmware": {"frames_per_second": 20_000}}, lambda c: c.plan.frames_per_second >= 20_000),
+        ({"quantize": {"max_weight_bytes": 1000}}, lambda c: 1000 < c.network.weight_count <= 1600),
+    ],
+)
+def test_the_goals_of_later_stages_shrink_the_choice(goals, met):
+    assert met(estimate(HARD, CHIP, goals=goals_of(Settings.parse(goals, "test"), CHIP)).chosen)
+
+
+def test_an_easy_or_impossible_goal_changes_nothing(easy):
+    assert goals_of(Settings.parse({"firmware": {"c_images": 5}}, "test"), CHIP) is None
+    for rate in 10, 1e7:
+        goals = goals_of(Settings.parse({"firmware": {"frames_per_second": rate}}, "test"), CHIP)
+        assert estimate(EASY, CHIP, goals=goals).recipe == easy.recipe

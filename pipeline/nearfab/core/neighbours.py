@@ -64,6 +64,28 @@ def false_labels(maps: Array, labels: Array) -> float:
     return float(np.mean(labels[squared_distances(_flat(maps)).argmin(axis=1)] != labels))
 
 
+def weighted_false_labels(features: Array, labels: Array, most_neighbours: int) -> Array:
+    """For each image, the share of its neighbours that belong to another class.
+
+    A feature counts by how much it differs between the classes. That is measured on one half of
+    the images and tried on the other, or else more features would always seem better.
+    """
+    features = features.astype(np.float32)
+    features -= features.mean(axis=0)
+    variances = np.maximum(np.einsum("ij,ij->j", features, features) / len(features), 1e-6)
+    classes, labels, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    neighbours = int(np.clip(np.median(counts) // 4, 1, most_neighbours))
+    half, false = np.argsort(np.argsort(labels, kind="stable")) % 2 == 0, np.empty(len(labels))
+    for fitted in half, ~half:
+        members = ((labels == np.arange(len(classes))[:, None]) & fitted).astype(np.float32)
+        between = (members @ features) ** 2 / members.sum(axis=1, keepdims=True).clip(1)
+        explained = between.sum(axis=0) / variances
+        distances = squared_distances(features * np.sqrt(explained / variances))
+        nearest = np.argpartition(distances[~fitted], neighbours - 1)[:, :neighbours]
+        false[~fitted] = (labels[nearest] != labels[~fitted, None]).mean(axis=1)
+    return false
+
+
 def nearest_labels(known: Split, images: Images) -> NDArray[np.int64]:
     """For each image, the label of the nearest known one."""
     examples, queries = _flat(known.images) - 128, _flat(images) - 128

@@ -13,7 +13,9 @@ from nearfab.core.chip import Chip
 from nearfab.core.errors import DoesNotFit
 from nearfab.core.network import Network, Shape
 from nearfab.core.recipe import Recipe
+from nearfab.core.settings import Settings
 from nearfab.core.settings.estimate import EstimateSettings
+from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.estimate.capacity import pace
 from nearfab.estimate.rule import Array
 from nearfab.estimate.space import Space
@@ -32,10 +34,14 @@ class Budget:
     frames_per_second: float = 0
     weights: float = math.inf
     macs: float = math.inf
+    activation_bits: int = _ACTIVATION_BITS
+    firmware: FirmwareSettings | None = None
+    """Limits on the hardware, without a rate."""
 
     def plan(self, network: Network) -> Plan:
         """The fastest firmware for an untrained network. Raises DoesNotFit."""
-        return find_plan(sketch(network, self.weight_bits, _ACTIVATION_BITS), self.chip)
+        typical = sketch(network, self.weight_bits, self.activation_bits)
+        return find_plan(typical, self.chip, self.firmware)
 
     def allows(self, candidate: "Candidate") -> bool:
         return (
@@ -55,6 +61,23 @@ def budget_of(settings: EstimateSettings, chip: Chip) -> Budget:
         settings.max_weights or math.inf,
         settings.max_macs or math.inf,
     )
+
+
+def goals_of(settings: Settings, chip: Chip) -> Budget | None:
+    """What the quantize and firmware settings ask of a network, if anything."""
+    quantize, firmware, usual = settings.quantize, settings.firmware, FirmwareSettings()
+    bits = quantize.weight_bits or settings.estimate.weight_bits
+    others = ("frames_per_second", "plan", "c_images", "rtl_images")
+    limits = firmware.model_copy(update={name: getattr(usual, name) for name in others})
+    goals = Budget(
+        chip,
+        bits,
+        firmware.frames_per_second or 0,
+        8 * (quantize.max_weight_bytes or math.inf) / bits,
+        activation_bits=quantize.activation_bits or _ACTIVATION_BITS,
+        firmware=None if limits.model_dump() == usual.model_dump() else limits,
+    )
+    return None if goals == Budget(chip, settings.estimate.weight_bits) else goals
 
 
 def usual_rate(shape: Shape, chip: Chip) -> float:

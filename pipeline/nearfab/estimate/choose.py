@@ -14,7 +14,7 @@ from nearfab.core.settings.estimate import EstimateSettings
 from nearfab.estimate.budget import Budget, Candidate, budget_of, costed
 from nearfab.estimate.paper import paper_layers, paper_recipe
 from nearfab.estimate.scaled import scaled_candidates
-from nearfab.estimate.survey import Survey, survey
+from nearfab.estimate.survey import Survey, false_labels_at_peaks, survey
 
 
 @dataclass(frozen=True)
@@ -38,19 +38,24 @@ class Estimate:
 
 
 def estimate(
-    dataset: Dataset, chip: Chip, settings: EstimateSettings | None = None, seed: int = 0
+    dataset: Dataset,
+    chip: Chip,
+    settings: EstimateSettings | None = None,
+    seed: int = 0,
+    goals: Budget | None = None,
 ) -> Estimate:
     """Choose an architecture from the training images alone. Raises DoesNotFit."""
     settings = settings or EstimateSettings()
     random = np.random.default_rng(seed)
     sample = draw(dataset.train, random)
     found = survey(sample, random)
+    found = replace(found, false_labels_at_peaks=false_labels_at_peaks(dataset.train, random))
     shape, classes, budget = dataset.shape, len(dataset.classes), budget_of(settings, chip)
     if settings.strategy == "paper":
         found = replace(found, levels=tuple(paper_layers(sample.images, seed=seed)))
         candidates = _paper_candidates(found, shape, classes, budget)
     else:
-        candidates = scaled_candidates(found, shape, classes, len(dataset.train), budget)
+        candidates = scaled_candidates(found, shape, classes, len(dataset.train), budget, goals)
     if settings.candidate > len(candidates):
         raise BadInput(
             f"estimate.candidate is {settings.candidate}, but the last is {len(candidates)}."

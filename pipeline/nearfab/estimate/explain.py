@@ -42,11 +42,13 @@ def explain(estimate: Estimate) -> dict[str, Any]:
     units = sum(conv.units for conv in estimate.chosen.network.convs[:-1])
     samples = np.geomspace(1e4, 1e7, 61).round()
     places = ["pixels", *(f"level {n}" for n in range(1, len(survey.false_labels))), "no position"]
+    shares = [*survey.false_labels, survey.false_labels_anywhere]
+    false_labels = dict(zip(places, shares, strict=True))
+    if survey.false_labels_at_peaks < 1:
+        false_labels["peaks of detail"] = survey.false_labels_at_peaks
     return {
         "levels": [_level(level) for level in survey.levels],
-        "false_labels": dict(
-            zip(places, [*survey.false_labels, survey.false_labels_anywhere], strict=True)
-        ),
+        "false_labels": false_labels,
         "difficulty": survey.difficulty,
         "sample": len(estimate.sample),
         "reasons": _reasons(estimate),
@@ -98,14 +100,28 @@ def _reasons(estimate: Estimate) -> list[str]:
         )
     if survey.levels[0].votes:
         return [*reasons, f"The network is {estimate.chosen.reason}."]
-    positions = math.prod(network.convs[-1].window.kernel)
     return [
         *reasons,
         f"Size: at best, {survey.difficulty * survey.chance:.1%} of images have a neighbour of "
         f"another class. The network is {estimate.chosen.reason}.",
         f"Depth and pooling: {len(network.convs) - 1} convs suit that size. Pools shrink the maps "
         "between levels, and widths grow to keep the levels' work about even.",
-        f"Head: ignoring position takes false labels from {np.mean(survey.false_labels):.1%} to "
-        f"{survey.false_labels_anywhere:.1%}. Weighing that against its weights, the classifier "
-        f"reads {positions} position{'s' * (positions > 1)}.",
+        f"Head: {_head(estimate)}",
     ]
+
+
+def _head(estimate: Estimate) -> str:
+    survey, last = estimate.survey, estimate.recipe.layers[-2]
+    pool = last.kind if isinstance(last, Pool) and last.size == "global" else None
+    if survey.sees_a_mark and pool == "max":
+        return (
+            f"the strongest edges and spots alone leave {survey.false_labels_at_peaks:.1%} false "
+            "labels. The class lies in a small mark, which a global max finds wherever it is."
+        )
+    positions = math.prod(estimate.chosen.network.convs[-1].window.kernel)
+    reads = f"a global {pool}" if pool else f"{positions} position{'s' * (positions > 1)}"
+    return (
+        f"ignoring position takes false labels from {np.mean(survey.false_labels):.1%} to "
+        f"{survey.false_labels_anywhere:.1%}. Weighing that against its weights, the classifier "
+        f"reads {reads}."
+    )

@@ -1,12 +1,15 @@
 """The default strategy: false neighbours shape the network, and false labels size it."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
 
+from nearfab.core.errors import DoesNotFit
 from nearfab.core.network import Shape
-from nearfab.estimate.budget import Budget, Candidate, Chooser, usual_rate
-from nearfab.estimate.space import design_space
+from nearfab.estimate.budget import Budget, Candidate, Chooser, costed, usual_rate
+from nearfab.estimate.skeletons import global_pool
+from nearfab.estimate.space import Space, design_space
 from nearfab.estimate.survey import Survey
 
 NOISE = 0.0005
@@ -16,13 +19,37 @@ _WEIGHTS_FOR_AN_IMAGE, _WEIGHTS_FOR_NONE = 20, 20_000
 
 
 def scaled_candidates(
-    survey: Survey, shape: Shape, classes: int, images: int, budget: Budget
+    survey: Survey,
+    shape: Shape,
+    classes: int,
+    images: int,
+    budget: Budget,
+    goals: Budget | None = None,
 ) -> list[Candidate]:
-    """The choice, and then smaller and larger designs. `images` counts the training images."""
+    """The choice, and then smaller and larger designs. `images` counts the training images.
+
+    Without a budget, the `goals` of later stages make the choice smaller if it would miss them.
+    """
+    if pool := global_pool(shape, survey, images):
+        with suppress(DoesNotFit):  # A tight budget may still hold a network with another head.
+            space = design_space(shape, classes, survey, pool)
+            return _ranked(space, survey, shape, classes, images, budget, goals)
+    space = design_space(shape, classes, survey)
+    return _ranked(space, survey, shape, classes, images, budget, goals)
+
+
+def _ranked(
+    space: Space,
+    survey: Survey,
+    shape: Shape,
+    classes: int,
+    images: int,
+    budget: Budget,
+    goals: Budget | None,
+) -> list[Candidate]:
     given = budget.frames_per_second or min(budget.weights, budget.macs) < math.inf
     paced = not budget.frames_per_second and budget.macs == math.inf
     rate = usual_rate(shape, budget.chip) if paced else budget.frames_per_second
-    space = design_space(shape, classes, survey)
     learnable = max(_WEIGHTS_FOR_NONE + _WEIGHTS_FOR_AN_IMAGE * images, 2 * space.weights.min())
     budget = replace(budget, weights=min(budget.weights, learnable))
     chooser = Chooser(space, shape, classes, budget)
@@ -42,6 +69,15 @@ def scaled_candidates(
         enough = max(law.capacity(law.excess(best.capacity) + NOISE), least)
         chosen = (enough < best.capacity and chooser.cheapest(enough, rate)) or best
         chosen = replace(chosen, reason="the cheapest design within noise of the best that fits")
+        if goals and not goals.allows(costed(chosen.recipe, shape, classes, goals)):
+            goals = replace(
+                goals, weights=min(goals.weights, budget.weights), macs=chosen.network.macs
+            )
+            within = Chooser(space, shape, classes, goals)
+            # If no design does, quantize may still get there by pruning, or else will say so.
+            if smaller := within.largest(chosen.capacity, goals.frames_per_second):
+                reason = "the most accurate design that meets the goals of quantize and firmware"
+                chosen = replace(smaller, reason=reason)
 
     found = {chosen.recipe: chosen}
     for factor in (1 / 2, 1 / 4) if given and best.capacity < limit else (1 / 2, 1.5, 1 / 4, 3):

@@ -14,8 +14,12 @@ from nearfab.core.recipe import Conv, Pool
 from nearfab.estimate.survey import Survey, pool_size
 
 _MOST_HEAD_POSITIONS, _LONGEST_STRIDE = 16, 4
+_FEW_IMAGES, _HARD, _POSITION_MATTERS = 5_000, 0.4, 0.1
+_LEAST_POOLED_POSITIONS = 16
+"""A global pool over fewer leaves each unit tied to a place in the image."""
 
 Head = Literal["flat", "pooled", "global"]
+PoolKind = Literal["max", "average"]
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,18 @@ class Skeleton:
         return [step for step in self.steps if isinstance(step, Conv)]
 
 
-def skeletons(shape: Shape, survey: Survey) -> Iterator[Skeleton]:
+def global_pool(shape: Shape, survey: Survey, images: int) -> PoolKind | None:
+    """The global pool that the network must end in, if the evidence calls for one."""
+    if survey.sees_a_mark:
+        return "max"
+    # A classifier that sees positions learns those of a few photos by heart.
+    scenes = survey.difficulty > _HARD and survey.position_matters < _POSITION_MATTERS
+    return "average" if scenes and images <= _FEW_IMAGES and min(shape[:2]) >= 16 else None
+
+
+def skeletons(shape: Shape, survey: Survey, pool: PoolKind | None = None) -> Iterator[Skeleton]:
     surveyed = len(survey.levels)
-    heads: tuple[Head, ...] = ("flat", "pooled", "global")
+    heads: tuple[Head, ...] = ("global",) if pool else ("flat", "pooled", "global")
     # Extra convs are cheapest on the smallest map that still has room for them.
     order = [surveyed - 1, *reversed(range(1, surveyed - 1)), surveyed - 1, surveyed, 0]
     for levels in range(max(surveyed - 1, 1), surveyed + 2):
@@ -46,12 +59,17 @@ def skeletons(shape: Shape, survey: Survey) -> Iterator[Skeleton]:
         ):
             convs = sorted([*range(levels), *extras[:count]])
             padded = [leading <= at < len(convs) - trailing for at in range(len(convs))]
-            if skeleton := _lay_out(shape, survey, convs, padded, head):
+            if skeleton := _lay_out(shape, survey, convs, padded, head, pool):
                 yield skeleton
 
 
 def _lay_out(
-    shape: Shape, survey: Survey, levels: list[int], padded: list[bool], head: Head
+    shape: Shape,
+    survey: Survey,
+    levels: list[int],
+    padded: list[bool],
+    head: Head,
+    pool: PoolKind | None,
 ) -> Skeleton | None:
     """None if the maps run out, or leave too many positions for the classifier."""
     steps: list[Conv | Pool] = []
@@ -86,6 +104,10 @@ def _lay_out(
         return None
     if head == "pooled":
         add(Pool(size=pool_size(size)))
+    elif pool:
+        if math.prod(size) < _LEAST_POOLED_POSITIONS:
+            return None
+        add(Pool(size="global", kind=pool))
     elif head == "global":
         # Only a power of two divides for free.
         add(Pool(size="global", kind="average" if math.prod(size).bit_count() == 1 else "max"))

@@ -10,7 +10,7 @@ from nearfab.core.network import Shape
 from nearfab.core.recipe import AnyStep, Conv, Dense, Recipe
 from nearfab.estimate.capacity import Designs
 from nearfab.estimate.rule import Array
-from nearfab.estimate.skeletons import Skeleton, skeletons
+from nearfab.estimate.skeletons import PoolKind, Skeleton, skeletons
 from nearfab.estimate.survey import Survey
 
 WIDTHS = np.array([2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256])
@@ -40,8 +40,8 @@ class Space:
         return Recipe(layers=(*layers, Dense()))
 
 
-def design_space(shape: Shape, classes: int, survey: Survey) -> Space:
-    layouts = list(dict.fromkeys(skeletons(shape, survey)))
+def design_space(shape: Shape, classes: int, survey: Survey, pool: PoolKind | None = None) -> Space:
+    layouts = list(dict.fromkeys(skeletons(shape, survey, pool)))
     parts = []
     for number, skeleton in enumerate(layouts):
         widths = _width_choices(skeleton.levels[-1] + 1)

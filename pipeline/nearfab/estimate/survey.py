@@ -7,8 +7,9 @@ import numpy as np
 
 from nearfab.core.dataset import Split
 from nearfab.core.duplicates import without_duplicates
-from nearfab.core.neighbours import false_labels
+from nearfab.core.neighbours import false_labels, weighted_false_labels
 from nearfab.core.network import Pair, Window
+from nearfab.core.texture import texture
 from nearfab.estimate.masks import crop_size, knee, settled_map
 from nearfab.estimate.proxy import proxy_layer
 from nearfab.estimate.rule import Array
@@ -18,6 +19,7 @@ UNITS_LEVEL = 0.05
 """A layer needs enough units to bring its false fraction down to this."""
 _LARGEST_MASK = 7
 _MAP_ERROR = 0.01
+_SMALLEST_FOR_MARKS, _PEAK_IMAGES, _PEAK_VALUES = 16, 600, 1 << 23
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,14 @@ class Survey:
     """On the last level's output averaged over positions: what is there, but not where."""
     chance: float
     """The share of false labels if images said nothing about their class."""
+    false_labels_at_peaks: float = 1.0
+    """By the strongest edges and spots alone, wherever they are, and at the images' full size."""
+
+    @property
+    def sees_a_mark(self) -> bool:
+        """Whether the class lies in some small mark, which an average would drown."""
+        others = min(*self.false_labels, self.false_labels_anywhere)
+        return self.false_labels_at_peaks < min(others / 2, others - 0.1)
 
     @property
     def difficulty(self) -> float:
@@ -80,6 +90,15 @@ def survey(sample: Split, random: np.random.Generator) -> Survey:
     # No network tells identical images apart, so they are no reason for a large one.
     varied = np.ptp(sample.images, axis=0).any()
     return Survey(tuple(levels), tuple(shares), anywhere, float(chance * varied))
+
+
+def false_labels_at_peaks(train: Split, random: np.random.Generator) -> float:
+    if min(train.images.shape[1:3]) < _SMALLEST_FOR_MARKS:
+        return 1.0
+    count = min(max(_PEAK_VALUES // train.images[0].size, 50), _PEAK_IMAGES, len(train))
+    rows = np.sort(random.choice(len(train), count, replace=False))
+    sample = without_duplicates(Split(train.images[rows], train.labels[rows]))
+    return float(weighted_false_labels(texture(sample.images)[1], sample.labels, 1).mean())
 
 
 def _study(maps: Array, random: np.random.Generator) -> Level:

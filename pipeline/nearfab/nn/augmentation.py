@@ -73,6 +73,8 @@ def choose_augmentation(
     for name, limit in limits.items():
         if getattr(method, name) is None:
             chosen[name] = evidence.harmless_extent(name, round(limit, 4))
+    if chosen.get("shift", 0) * max(train.images.shape[1:3]) < 1:  # Shifts are whole pixels.
+        chosen["shift"] = 0
     # Where a small move changes labels, so does a larger one.
     if min(train.images.shape[1:3]) >= _SMALLEST_TO_WARP and all(t.passed for t in evidence.trials):
         if method.flip is None and evidence.is_symmetry("flip", "horizontal"):

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.dataset import Dataset, Images
+from nearfab.core.metrics import uneven
 from nearfab.core.recipe import Recipe
 from nearfab.core.settings.train import Method, TrainSettings
 from nearfab.nn.augmentation import NONE, moves_in_use
@@ -102,8 +103,7 @@ def _remedies(
 ) -> Iterator[tuple[str, str, dict[str, object]]]:
     """What to try, why, and its settings. Those that the user or the recipe set stay."""
     lost = [fault.message for fault in first.faults if fault.kind == "class"]
-    counts = np.unique(dataset.train.labels, return_counts=True)[1]
-    if lost and asked.balance is None and counts.max() > 2 * counts.min():
+    if lost and asked.balance is None and uneven(dataset.train.labels):
         yield "with all classes drawn alike", lost[0], {"balance": 1.0}
 
     # Neighbours miss the harm of a move where they cannot tell the classes apart themselves.

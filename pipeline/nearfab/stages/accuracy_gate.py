@@ -30,7 +30,7 @@ _ORDER_IMAGES = 10
 def record_scores(job: Job, test: NDArray[Any], validation: NDArray[Any]) -> None:
     import numpy as np
 
-    from nearfab.stages.gates import accuracy
+    from nearfab.core.metrics import accuracy
 
     dataset = job.run.dataset
     job.score(test)
@@ -115,10 +115,11 @@ def _check_class_order(run: Run, logits: NDArray[Any]) -> None:
 def check_scaling(run: Run, logits: NDArray[Any]) -> None:
     """Given a user's model's validation logits, fails if a usual scaling does clearly better."""
     from nearfab.core import reference
+    from nearfab.core.metrics import accuracy
     from nearfab.nn.class_order import output_classes
     from nearfab.nn.imported import read_scaled
     from nearfab.nn.scaling import usual_scalings
-    from nearfab.stages.gates import accuracy, check_images, compare
+    from nearfab.stages.gates import check_images, compare
 
     assert run.model_file
     split, stated = run.dataset.validation, run.settings.train.scaling

@@ -12,10 +12,13 @@ OUTPUT = "architecture.toml"
 
 def build(job: Job) -> None:
     from nearfab.estimate import estimate
+    from nearfab.estimate.budget import goals_of
     from nearfab.estimate.explain import describe, explain
 
     run = job.run
-    result = estimate(run.dataset, run.board.chip, run.settings.estimate, run.seed)
+    # The goals are no part of `depends`: changing one later must not throw the training away.
+    goals = goals_of(run.settings, run.board.chip)
+    result = estimate(run.dataset, run.board.chip, run.settings.estimate, run.seed, goals)
     description = "Estimated by False Nearest Neighbors. Edit it, or pass it to --model."
     result.recipe.model_copy(update={"description": description}).save(job.out / OUTPUT)
     accuracy, images = result.floor(run.dataset.test)
