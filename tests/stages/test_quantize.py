@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nearfab.core.dataset import Dataset, Split
 from nearfab.core.errors import BadInput, DoesNotFit, GateFailed
 from nearfab.core.onnx import read_onnx, write_onnx
 from nearfab.core.recipe import Conv, Dense, Pool, Recipe
-from nearfab.quantize import sensitivity
+from nearfab.quantize import posttraining, sensitivity
 from nearfab.quantize.channels import with_layers
 from nearfab.quantize.compress import Compression
 from nearfab.stages.quantize import OUTPUT, STAGE
@@ -131,6 +132,50 @@ def test_asked_for_pruning_reaches_the_file(job_for):
     assert job.figures["method"] == "training"
     assert first.units == 6
     assert 0.6 <= round(np.mean(second.weights == 0), 2) < 0.65
+
+
+def test_a_method_that_loses_to_plain_rounding_is_not_kept(job_for, monkeypatch):
+    honest = posttraining.quantize
+
+    def spoilt(network, widths, *others):
+        return honest(network, dict.fromkeys(widths, 2), *others)
+
+    monkeypatch.setattr(posttraining, "quantize", spoilt)
+    job = job_for(QUICK | {"weight_bits": 8, "activation_bits": 8}, board="zcu104")
+    assert finish(job)["conv1"]["activation_bits"] == 8
+    assert job.figures["drift"] < 0.01
+
+
+def test_few_images_are_trained_on_only_when_the_gate_would_fail(job_for):
+    few = replace(DATASET, train=Split(DATASET.train.images[:12], DATASET.train.labels[:12]))
+    job = job_for({"steps": 5, "max_loss": 0.02}, dataset=few, board="zcu104")
+    finish(job)
+    assert not any(attempt["trained"] for attempt in job.detail["attempts"])
+    narrow = {"steps": 5, "max_loss": 0.02, "weight_bits": 2, "activation_bits": 2}
+    job = job_for(narrow, dataset=few, board="zcu104")
+    STAGE.build(job)
+    assert [attempt["trained"] for attempt in job.detail["attempts"]] == [False, True]
+
+
+def test_a_hopeless_goal_forecasts_no_absurd_loss(job_for, monkeypatch):
+    honest = sensitivity._curve
+    monkeypatch.setattr(sensitivity, "_curve", lambda m: honest({b: d * 1e4 for b, d in m.items()}))
+    with pytest.raises(GateFailed, match="would cost more than 10 points"):
+        STAGE.build(job_for(QUICK | {"max_weight_bytes": 500, "prune_channels": 0}, board="zcu104"))
+
+
+def test_outputs_without_labels_are_gated_on_their_error(job_for):
+    splits = (DATASET.train, DATASET.validation, DATASET.test)
+    unlabelled = Dataset((), *(Split(each.images, np.full(len(each), -1)) for each in splits))
+    job = job_for({}, dataset=unlabelled, board="zcu104")
+    finish(job)
+    assert 0 < job.figures["relative_error"] < 0.04
+    assert job.figures["agreement"] == 1
+    assert not any("accuracy" in figure for figure in job.figures)
+    with pytest.raises(GateFailed, match="outputs differ"):
+        finish(job_for({"weight_bits": 2}, dataset=unlabelled, board="zcu104"))
+    with pytest.raises(BadInput, match="needs labelled data"):
+        STAGE.build(job_for({"min_accuracy": 0.9}, dataset=unlabelled))
 
 
 def test_a_rate_out_of_reach_names_the_nearest_result(job_for):
