@@ -82,6 +82,6 @@ def test_saving_and_a_newer_format(tmp_path):
     preparation = Preparation((1, 9, 2), "pad", ((-1.5, 2), (0, 7)), True, (1, 18, 2))
     preparation.save(file)
     assert Preparation.load(file) == preparation
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 2}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 3}))
     with pytest.raises(BadInput, match="upgrade nearfab"):
         Preparation.load(file)

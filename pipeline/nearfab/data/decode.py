@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from nearfab.core import progress
 from nearfab.core.dataset import Images, Split
 from nearfab.core.errors import BadInput
-from nearfab.core.preparation import Preparation, Shape, describe, naming, with_channels
+from nearfab.core.preparation import Preparation, Shape, describe, naming, open_image, with_channels
 from nearfab.core.settings.data import DataSettings
 from nearfab.data.inspection import survey
 from nearfab.data.jpeg import decode_plain
@@ -109,8 +109,8 @@ def _pixels(part: Subset, preparation: Preparation, threads: int) -> Images:
 
 def _decode_files(files: list[str], preparation: Preparation) -> Images:
     def with_pillow(file: str) -> Images:
-        with naming(file):
-            return preparation.decode(file)
+        with naming(file), open_image(file) as image:
+            return preparation.decode(preparation.drafted(image))
 
     height, width, most_channels = preparation.shape
     images = [with_pillow(files[0])]
