@@ -81,7 +81,10 @@ def test_photos_in_an_unknown_format_are_not_dropped_in_silence(tmp_path):
         ({"x": X, "y": Y, "class_names": ["a", "b"]}, "only 2 class names"),
         ({"x": X, "y": Y, "x_test": X, "y_test": Y + 1}, "'3' is in x_test .* not the training"),
         ({"x": X, "y": Y, "x_test": X / 127.5 - 1, "y_test": Y}, "other units"),
-        ({"x": X / 127.5 - 1, "y": Y, "x_test": X * 1.0, "y_test": Y}, "other units.* from -1 to 1"),
+        (
+            {"x": X / 127.5 - 1, "y": Y, "x_test": X * 1.0, "y_test": Y},
+            "other units.* from -1 to 1",
+        ),
     ],
 )
 def test_arrays(tmp_path, arrays, pattern):
