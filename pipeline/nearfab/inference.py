@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Number
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,9 +17,14 @@ from nearfab.runner.folder import RunFolder
 from nearfab.runner.options import RememberedOptions
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    from numpy.typing import ArrayLike, NDArray
+    from PIL.Image import Image
 
     from nearfab.core.dataset import Images
+    from nearfab.core.preparation import Preparation
+
+    Sample = str | os.PathLike[str] | Image | ArrayLike
+    Samples = Sample | Iterable[Sample]
 
 Target = Literal["frozen", "quantized", "hls", "rtl", "device"]
 _OUTPUTS = {
@@ -35,40 +41,71 @@ class Prediction:
     file: str | None
     """None for an image that came in an array."""
     label: str
+    """Empty for a model that came with no labelled data."""
     logits: list[float]
 
 
 def predictions(
     folder: RunFolder,
-    images: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] | NDArray[Any],
+    images: Samples,
     on: Target | None,
     port: str | None,
 ) -> list[Prediction]:
-    import numpy as np
-
     from nearfab.core.preparation import Preparation
 
     on = on or ("device" if port else "quantized" if folder.maker("quantized.onnx") else "frozen")
     if on not in _OUTPUTS or (port and on != "device"):
         raise BadInput(f"Predict on one of {', '.join(_OUTPUTS)}; only device takes a port.")
     path = output(folder, _OUTPUTS[on])
-    preparation = Preparation.load(folder.root / PREPARATION)
-    files: list[Any]
-    if isinstance(images, np.ndarray):
-        files, pixels = [None] * len(images), preparation.arrays(images)
-    else:
-        paths = [images] if isinstance(images, str | os.PathLike) else images
-        files = [os.fspath(path) for path in paths]
-        pixels = np.array([preparation.file(file) for file in files])
+    files, pixels = _prepared(images, Preparation.load(folder.root / PREPARATION))
     if not files:
         return []
     with tempfile.TemporaryFile() as noise, output_to(noise):
         logits = _logits(on, path, pixels, folder, port)
     names = classes(folder)
     return [
-        Prediction(file, names[row.argmax()], row.tolist())
+        Prediction(file, names[row.argmax()] if names else "", row.tolist())
         for file, row in zip(files, logits, strict=True)
     ]
+
+
+def _prepared(samples: Any, preparation: Preparation) -> tuple[list[str | None], Images]:
+    """The file of each sample that has one, and the pixels."""
+    import numpy as np
+    from PIL.Image import Image
+
+    from nearfab.core.preparation import naming
+
+    if isinstance(samples, str | os.PathLike | Image):
+        samples = [samples]
+    with naming("the images"):
+        if not hasattr(samples, "__array__"):
+            samples = list(samples)
+        is_array = not isinstance(samples, list) or (samples and _is_nested_list(samples))
+        if is_array and len(samples):
+            pixels = preparation.arrays(preparation.as_batch(np.asarray(samples)))
+            return [None] * len(pixels), pixels
+
+    files: list[str | None] = []
+    prepared, problems = [], []
+    for at, sample in enumerate(samples):
+        files.append(os.fsdecode(sample) if isinstance(sample, str | os.PathLike) else None)
+        try:
+            if (file := files[-1]) is None:
+                with naming(f"image {at}"):
+                    prepared.append(preparation.sample(sample))
+            else:
+                prepared.append(preparation.file(file))
+        except BadInput as error:
+            problems.append(str(error))
+    if problems:
+        raise BadInput("\n".join(problems))
+    return files, np.array(prepared)
+
+
+def _is_nested_list(samples: list[Any]) -> bool:
+    """Whether the list is an array written out, rather than a list of files, images or arrays."""
+    return isinstance(samples[0], list | Number)
 
 
 def _logits(

@@ -21,8 +21,10 @@ def test_the_embedded_sample():
     loaded = load_dataset()
     assert loaded.classes == tuple("0123456789")
     assert loaded.shape == (28, 28, 1)
-    assert [len(loaded.train), len(loaded.validation), len(loaded.test)] == [3600, 400, 1000]
-    assert np.bincount(loaded.test.labels).tolist() == [100] * 10
+    sizes = [len(loaded.train), len(loaded.validation), len(loaded.test)]
+    assert sum(sizes) == 5000
+    assert sizes == pytest.approx([3600, 400, 1000], rel=0.1)
+    assert np.bincount(loaded.test.labels) == pytest.approx(100, rel=0.3)
 
 
 @pytest.fixture
@@ -47,7 +49,7 @@ def test_a_download_explains_itself_when_offline(stand_in_keras):
 def test_a_download_has_class_names_and_is_kept(tmp_path, stand_in_keras):
     x, y = pictures(60, classes=10)
     file = npz(tmp_path, x=x, y=y)
-    stand_in_keras(f"return [tuple(numpy.load({str(file)!r}).values())] * 2")
+    stand_in_keras(f"x, y = numpy.load({str(file)!r}).values(); return (255 - x, y), (x, y)")
     loaded = load("fashion-mnist")
     assert loaded.classes[9] == "Ankle boot"
     assert contents(loaded, "test") == expected(x, np.array(loaded.classes)[y])

@@ -73,7 +73,7 @@ def test_photos_in_an_unknown_format_are_not_dropped_in_silence(tmp_path):
         ({"x": Y, "y": Y}, "is not images"),
         ({"x": X.astype(str), "y": Y}, "is not images"),
         ({"x": X * np.nan, "y": Y}, "NaN"),
-        ({"x": X, "y": Y / 2}, "0.5, which is not a whole number"),
+        ({"x": X, "y": Y / 2}, "0.5, look like measurements"),
         ({"x": X, "y": np.ones((30, 3))}, "exactly one class"),
         ({"x": X, "y": Y.astype(object)}, "Python objects"),
         ({"x": X[:3], "y": Y[:3]}, "too few"),

@@ -18,7 +18,8 @@ _MOST_COUNTED, _ASKED_SHARE = 60_000, 1 / 30
 
 
 def hashes(images: Images) -> NDArray[np.uint64]:
-    digests = b"".join(hashlib.sha256(image.tobytes()).digest()[:8] for image in images)
+    rows = np.ascontiguousarray(images)
+    digests = b"".join([hashlib.sha256(image).digest()[:8] for image in rows])
     return np.frombuffer(digests, "<u8")
 
 
@@ -28,7 +29,7 @@ def without_duplicates(split: Split) -> Split:
     for label in np.unique(split.labels):
         members = np.flatnonzero(split.labels == label)
         members = members[np.sort(np.unique(hashes(split.images[members]), return_index=True)[1])]
-        likeness = Likeness(split.images[members])
+        likeness = Likeness(thumbnails(split.images[members]))
         repeats = np.tril(likeness.near(likeness.thumbnails), -1).any(axis=1)
         kept.append(members[~repeats])
     rows = np.sort(np.concatenate(kept))
@@ -40,7 +41,7 @@ def distinct_count(split: Split) -> float:
     counted = np.random.default_rng(0).permutation(len(split))[:_MOST_COUNTED]
     labels, total = split.labels[counted], 0.0
     for label in np.unique(labels):
-        likeness = Likeness(split.images[counted[labels == label]])
+        likeness = Likeness(thumbnails(split.images[counted[labels == label]]))
         size = len(likeness.thumbnails)
         company = likeness.counts(likeness.thumbnails[: max(round(size * _ASKED_SHARE), 50)])
         total += size * float(np.mean(1 / np.maximum(company, 1)))
@@ -50,22 +51,24 @@ def distinct_count(split: Split) -> float:
 class Likeness:
     """Compares images with those of one class, ignoring brightness and contrast."""
 
-    def __init__(self, images: Images) -> None:
-        self.thumbnails = thumbnails(images)
-        usual = 2 * float(self.thumbnails.var(axis=0).sum())
+    def __init__(self, members: Thumbnails) -> None:
+        self.thumbnails = members
+        mean = members.mean(axis=0, dtype=np.float64)
+        lengths = np.einsum("ij,ij->i", members, members).mean(dtype=np.float64)
+        usual = 2 * float(lengths - mean @ mean)
         # Between unit vectors, the squared distance is 2 - 2 * cosine.
-        self._least_cosine = 1 - max(_NEAR * usual / 2, 1e-5)
+        self.least_cosine = 1 - max(_NEAR * usual / 2, 1e-5)
 
     def near(self, asked: Thumbnails) -> NDArray[np.bool_]:
         """Whether each of `asked` (rows) is near each image of the class (columns)."""
-        return asked @ self.thumbnails.T >= self._least_cosine
+        return asked @ self.thumbnails.T >= self.least_cosine
 
     def counts(self, asked: Thumbnails) -> NDArray[np.intp]:
         """How many images of the class each of `asked` is near."""
         counts = np.zeros(len(asked), np.intp)
         step = max(1, _TILE // len(asked))
         for start in range(0, len(self.thumbnails), step):
-            near = self.thumbnails[start : start + step] @ asked.T >= self._least_cosine
+            near = self.thumbnails[start : start + step] @ asked.T >= self.least_cosine
             counts += np.bincount(np.flatnonzero(near) % len(asked), minlength=len(asked))
         return counts
 

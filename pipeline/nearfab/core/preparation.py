@@ -217,7 +217,9 @@ class Preparation:
     def _is_too_large(self, values: NDArray[Any], levels: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Whether much of a channel is far outside. Zeros, the same in any unit, do not count."""
         far = (levels < -128) | (levels > min(384, 4 * max(self.peak, 1)))
-        return (4 * far.sum(axis=(1, 2)) > np.count_nonzero(values, axis=(1, 2))).any(axis=1)
+        share = 1 / 16 if self.is_picture else 1 / 4  # a sensor drops out for many steps at a time
+        allowed = np.maximum(share * np.count_nonzero(values, axis=(1, 2)), min(2, far[0].size / 4))
+        return (far.sum(axis=(1, 2)) > allowed).any(axis=1)
 
     def _is_faint(self, levels: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Whether a channel varies, but far less than in any training sample."""

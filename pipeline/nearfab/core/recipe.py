@@ -17,6 +17,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -27,6 +28,14 @@ from nearfab.core.network import INPUT, Activation, Network, Pads, Pair, Shape, 
 from nearfab.core.settings.section import Section, Stored
 from nearfab.core.settings.train import Method
 
+MAX_LAYERS = 200
+MAX_SIZE = 65_536
+"""Of a kernel, a stride, a pool or an image, in each direction."""
+MAX_PADDING = 256
+MAX_UNITS = 1_000_000
+MAX_VALUES = 32_000_000
+"""In the outputs of all layers for one image, which training holds for a whole batch."""
+
 ACTIVATIONS = {
     "relu": ir.RELU,
     "relu6": Activation(slope=0.0, ceiling=6.0),
@@ -34,8 +43,9 @@ ACTIVATIONS = {
     "linear": ir.LINEAR,
 }
 ActivationName = Literal["relu", "relu6", "leaky_relu", "linear"]
+Extent = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Size = Annotated[
-    tuple[PositiveInt, PositiveInt],
+    tuple[Extent, Extent],
     BeforeValidator(lambda size: (size, size) if isinstance(size, int) else size),
 ]
 """Rows and columns; one number stands for both."""
@@ -58,7 +68,7 @@ class Step(Section):
 
 
 class Weighted(Step):
-    units: PositiveInt | None = None
+    units: int | None = Field(None, gt=0, le=MAX_UNITS)
     """Outputs. The classifier, which is the last layer with weights, leaves it out."""
     activation: ActivationName | None = None
     """The default is "relu", and "linear" for the classifier."""
@@ -100,6 +110,13 @@ class Conv(Weighted):
     """Either "valid", "same", or a number of zeros on every side."""
     groups: PositiveInt = 1
     """As many groups as input channels makes it depthwise."""
+
+    @field_validator("padding")
+    @classmethod
+    def _within_limit(cls, padding: str | int) -> str | int:
+        if isinstance(padding, int) and padding > MAX_PADDING:
+            raise ValueError(f"{padding:,} is more than the limit of {MAX_PADDING}")
+        return padding
 
     def window(self, shape: Shape) -> Window:
         return padded_window(self.kernel, self.stride, self.padding, shape)
@@ -179,6 +196,13 @@ class Recipe(Stored):
     train: Method = Method()
     """Training settings that suit this network. The user's own come first."""
 
+    @field_validator("layers", mode="before")
+    @classmethod
+    def _within_limit(cls, layers: Any) -> Any:
+        if isinstance(layers, list | tuple) and len(layers) > MAX_LAYERS:
+            raise ValueError(f"{len(layers):,} are more than the limit of {MAX_LAYERS}")
+        return layers
+
     @model_validator(mode="after")
     def _well_formed(self) -> Self:
         weighted = [(n, step) for n, step in self._named if isinstance(step, Weighted)]
@@ -237,6 +261,12 @@ class Recipe(Stored):
                 source = layer.name
             layers += lowered
             outputs[step.name] = source
+            if (values := sum(map(math.prod, shapes.values()))) > MAX_VALUES:
+                raise BadInput(
+                    f"Up to {source!r}, the layers put out {values:,} values for an image, "
+                    f"more than the limit of {MAX_VALUES:,}: use less padding, fewer units or "
+                    "smaller images."
+                )
         if math.prod(shapes[source]) != classes:
             raise BadInput(
                 f"Layer {source!r} ends the recipe with {ir.format_shape(shapes[source])} outputs, "

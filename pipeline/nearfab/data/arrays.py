@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nearfab.core.errors import BadInput
-from nearfab.core.preparation import naming
-from nearfab.data.parts import Source, Subset, Subsets, check_size, role_of, words
+from nearfab.core.preparation import describe, naming
+from nearfab.data.parts import Source, Subset, Subsets, check_size, role_of, unlabelled, words
 
 IDX_NAME = re.compile(r"(idx\d|ubyte|\.idx)(\.gz)?$", re.IGNORECASE)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -32,7 +32,7 @@ def open_npz(path: Path | str) -> np.lib.npyio.NpzFile:
         return np.lib.npyio.NpzFile(path)  # type: ignore[arg-type]
 
 
-def npz_source(path: str) -> Source:
+def npz_source(path: str, group_key: str | int | None = None) -> Source:
     def read() -> Subsets:
         with open_npz(path) as archive:
             members = archive.zip.infolist() if archive.zip else []
@@ -40,6 +40,7 @@ def npz_source(path: str) -> Source:
 
             def array(key: str) -> NDArray[Any]:
                 with naming(f"{key} in {path}"):
+                    _check_header(archive, key)
                     try:
                         return np.asarray(archive[key])
                     except ValueError as error:
@@ -49,22 +50,43 @@ def npz_source(path: str) -> Source:
 
             names = next((array(key) for key in _NAME_KEYS if key in archive.files), None)
             classes = None if names is None else tuple(map(_text, names.ravel().tolist()))
-            return {
-                role: Subset(f"{x} in {path}", array(x), array(y), classes)
-                for role, (x, y) in _pairs(archive.files, path).items()
-            }
+            keys, groups = _without_groups(archive.files, group_key)
+            if lone := _lone_images(keys):
+                raise unlabelled(_unpaired(keys, path), f"{lone} in {path}", array(lone))
+            parts = {}
+            for role, (x, y) in _pairs(keys, path).items():
+                group = array(groups[role]) if role in groups else None
+                parts[role] = Subset(f"{x} in {path}", array(x), array(y), classes, groups=group)
+            return parts
 
     return Source([path], read)
 
 
-def array_files_source(files: list[str], folder: str) -> Source:
+def array_files_source(files: list[str], folder: str, group_key: str | int | None = None) -> Source:
     """IDX or .npy files, paired by their names."""
     by_name = {Path(file).name: file for file in files if f"{file}.gz" not in files}
-    pairs = {role: (by_name[x], by_name[y]) for role, (x, y) in _pairs(by_name, folder).items()}
-    return Source(
-        [file for pair in pairs.values() for file in pair],
-        lambda: {role: Subset(x, _read(x), _read(y)) for role, (x, y) in pairs.items()},
-    )
+    names, groups = _without_groups(by_name, group_key)
+    if lone := _lone_images(names):
+        return lone_array_source(by_name[lone])
+    pairs = {role: (by_name[x], by_name[y]) for role, (x, y) in _pairs(names, folder).items()}
+
+    def read() -> Subsets:
+        grouped = {role: _read(by_name[name]) for role, name in groups.items()}
+        return {
+            role: Subset(x, _read(x), _read(y), groups=grouped.get(role))
+            for role, (x, y) in pairs.items()
+        }
+
+    paired = [file for pair in pairs.values() for file in pair]
+    return Source([*paired, *map(by_name.__getitem__, groups.values())], read)
+
+
+def lone_array_source(path: str) -> Source:
+    def read() -> Subsets:
+        problem = f"{path} is one array. Pass the folder with the images and the labels."
+        raise unlabelled(problem, path, _read(path))
+
+    return Source([path], read)
 
 
 def save_arrays(path: Path, **arrays: ArrayLike | None) -> Path:
@@ -100,6 +122,51 @@ def _text(name: object) -> str:
     return name.decode(errors="replace") if isinstance(name, bytes) else str(name)
 
 
+def _check_header(archive: np.lib.npyio.NpzFile, key: str) -> None:
+    """NumPy allocates what a header declares before it reads anything."""
+    assert archive.zip
+    member = archive.zip.getinfo(f"{key}.npy")
+    with archive.zip.open(member) as file:
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(file)
+    size = math.prod(shape) * max(dtype.itemsize, 1)
+    check_size(size, f"its {describe(shape)} values ({size / 2**30:,.0f} GiB)")
+    if size > member.file_size and not dtype.hasobject:
+        raise BadInput(f"it does not hold the {size:,} bytes that its header promises")
+
+
+def _without_groups(
+    names: Iterable[str], key: str | int | None
+) -> tuple[list[str], dict[str, str]]:
+    """The other names, and by role those such as user, user_train and train_user.npy."""
+    others, groups = [], {}
+    for name in names:
+        said = [word for word in words(name.removesuffix(".npy")) if not role_of(word)]
+        if isinstance(key, str) and (name == key or said == words(key)):
+            groups[role_of(name) or "train"] = name
+        else:
+            others.append(name)
+    return others, groups
+
+
+def _lone_images(names: list[str]) -> str | None:
+    """The array of images, where no array could be their labels."""
+    if len(names) == 1:
+        return names[0]
+    all_images = all(_IMAGE_WORDS.intersection(words(n)) for n in names)
+    unlabelled_only = all_images and not any(_LABEL_WORDS.intersection(words(n)) for n in names)
+    return next((n for n in names if unlabelled_only and role_of(n) == "train"), None)
+
+
+def _unpaired(names: Iterable[str], where: str) -> str:
+    return (
+        f"Cannot pair images with labels in {where}, which has {', '.join(names) or 'nothing'}"
+        ". Name them x_train and y_train (and x_test and y_test), one of each."
+    )
+
+
 def _pairs(names: Iterable[str], where: str) -> dict[str, tuple[str, str]]:
     """The names of the images and of the labels, for each role."""
     names = sorted(name for name in names if name not in _NAME_KEYS)
@@ -123,10 +190,7 @@ def _pairs(names: Iterable[str], where: str) -> dict[str, tuple[str, str]]:
     if "any" in pairs:
         pairs.setdefault("train", pairs.pop("any"))
     if not pairs:
-        raise BadInput(
-            f"Cannot pair images with labels in {where}, which has {', '.join(names) or 'nothing'}"
-            ". Name them x_train and y_train (and x_test and y_test), one of each."
-        )
+        raise BadInput(_unpaired(names, where))
     return pairs
 
 

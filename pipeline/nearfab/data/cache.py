@@ -19,6 +19,7 @@ from nearfab.data.decode import Decoded
 
 MAX_CACHE_BYTES = 4 * 2**30
 MAX_ENTRIES = 32
+_BY_ROLE = ("names", "keys", "ties", "kin")
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +33,14 @@ def fetch(key: str) -> Decoded | None:
             decoded = Decoded(
                 tuple(about["classes"]),
                 {role: Split(entry[f"{role}_images"], entry[f"{role}_labels"]) for role in roles},
-                {role: entry[f"{role}_names"] for role in roles if f"{role}_names" in entry.files},
-                Preparation.from_json(about["preparation"]),
-                tuple(about["original"]),
-                about["warnings"],
+                preparation=Preparation.from_json(about["preparation"]),
+                original=tuple(about["original"]),
+                clipped=about["clipped"],
+                warnings=about["warnings"],
+                **{
+                    field: {r: entry[f"{r}_{field}"] for r in roles if f"{r}_{field}" in entry}
+                    for field in _BY_ROLE
+                },
             )
         path.touch()
     except (BadInput, OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
@@ -50,9 +55,14 @@ def store(key: str, decoded: Decoded) -> None:
         "classes": decoded.classes,
         "preparation": asdict(decoded.preparation),
         "original": decoded.original,
+        "clipped": decoded.clipped,
         "warnings": decoded.warnings,
     }
-    arrays: dict[str, Any] = {f"{role}_names": names for role, names in decoded.names.items()}
+    arrays: dict[str, Any] = {
+        f"{role}_{field}": values
+        for field in _BY_ROLE
+        for role, values in getattr(decoded, field).items()
+    }
     for role, split in decoded.splits.items():
         arrays |= {f"{role}_images": split.images, f"{role}_labels": split.labels}
     if (size := sum(array.nbytes for array in arrays.values())) > MAX_CACHE_BYTES:

@@ -2,39 +2,50 @@
 
 import math
 import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nearfab.core import progress
 from nearfab.core.dataset import Images, Split
 from nearfab.core.errors import BadInput
-from nearfab.core.preparation import Preparation, Shape, describe, naming, open_image, with_channels
+from nearfab.core.preparation import Preparation, Shape, describe, naming, oriented, with_channels
 from nearfab.core.settings.data import DataSettings
+from nearfab.data import units
+from nearfab.data.image_files import Prepared, read_files
 from nearfab.data.inspection import survey
-from nearfab.data.jpeg import decode_plain
+from nearfab.data.keys import Keys, sample_keys, text_key
 from nearfab.data.labels import encode
-from nearfab.data.parts import MAX_IMAGES, Subset, Subsets, check_size
+from nearfab.data.parts import MAX_IMAGES, Subset, Subsets, check_size, faults
+from nearfab.data.ties import name_groups, shared_originals
 
 MAX_SAMPLE_VALUES = 512 * 512 * 3
-# Pillow lets go of the interpreter lock while it decodes, which pays from about this size.
-_THREADED_PIXELS = 96 * 96
 _BATCH = 128
 
 
 @dataclass
 class Decoded:
-    """A source's own splits, before any more are held out."""
+    """A source's own splits, before any more are held out. The dicts are by role."""
 
     classes: tuple[str, ...]
     splits: dict[str, Split]
     names: dict[str, NDArray[np.str_]]
     """Each image's file, for the splits that came from files."""
+    keys: dict[str, Keys]
+    ties: dict[str, Keys]
+    """Each image's group within its split, or zero."""
+    kin: dict[str, Keys]
+    """Each image's group where that means the same in every split, or zero."""
     preparation: Preparation
     original: Shape
+    clipped: int
+    """How many of the training values were outside the ranges."""
     warnings: list[str]
+
+    def named(self, role: str, rows: NDArray[np.intp]) -> list[str]:
+        if role in self.names:
+            return self.names[role][rows].tolist()
+        return [f"index {row}" for row in rows.tolist()]
 
 
 def decode(
@@ -43,30 +54,77 @@ def decode(
     classes, labels = encode(parts, settings.classes, outputs)
     preparation, original = survey(parts["train"], settings, shape)
     _check_limits(sum(map(len, labels.values())), preparation.shape)
-    large = original[0] * original[1] >= _THREADED_PIXELS
-    threads = min(8, os.cpu_count() or 1) if large else 1
 
-    images = {"train": _pixels(parts["train"], preparation, threads)}
-    if not (shape or settings.channels) and _is_grey(images["train"]):
-        images["train"] = np.ascontiguousarray(images["train"][..., :1])
+    # The training images define the units, so they are not checked against them.
+    prepared = {"train": prepare(parts["train"], replace(preparation, clip=True), original)}
+    if not (shape or settings.channels) and _is_grey(prepared["train"].images):
+        prepared["train"].images = np.ascontiguousarray(prepared["train"].images[..., :1])
         preparation = replace(preparation, shape=(*preparation.shape[:2], 1))
-    for role in parts.keys() - {"train"}:
-        images[role] = _pixels(parts[role], preparation, threads)
+    for role in sorted(parts.keys() - {"train"}):
+        prepared[role] = prepare(parts[role], preparation, original)
+    if damaged := [fault for each in prepared.values() for fault in each.faults]:
+        raise faults(damaged, "files cannot be read. Replace or remove them")
+
+    channels = preparation.shape[2]
+    splits = {
+        role: Split(with_channels(prepared[role].images, channels), labels[role]) for role in parts
+    }
+    names = {role: _names(p.samples) for role, p in parts.items() if isinstance(p.samples, list)}
+    warnings = [warning for part in parts.values() for warning in part.warnings]
+    if (clipped := prepared["train"].clipped) and not preparation.clip:
+        ranges = ", ".join(f"{low:.4g} to {high:.4g}" for low, high in preparation.ranges[:8])
+        warnings.append(f"Wild values, outside the range of {ranges}, are clipped: {clipped:,}.")
     return Decoded(
         classes,
-        {
-            role: Split(with_channels(images[role], preparation.shape[2]), labels[role])
-            for role in parts
-        },
-        {
-            role: _names(part.samples)
-            for role, part in parts.items()
-            if isinstance(part.samples, list)
-        },
+        splits,
+        {role: np.array(files) for role, files in names.items()},
+        {role: each.keys for role, each in prepared.items()},
+        *_groups(parts, names, splits, classes, settings),
         preparation,
         original,
-        [warning for part in parts.values() for warning in part.warnings],
+        clipped,
+        warnings,
     )
+
+
+def prepare(part: Subset, preparation: Preparation, original: Shape) -> Prepared:
+    if isinstance(part.samples, list):
+        return read_files(part.samples, preparation, original)
+    with naming(part.origin):
+        images = preparation.arrays(part.samples, tolerated=0.5)
+    layout = preparation.stored_shape or preparation.shape
+    samples = oriented(part.samples, layout, preparation.planar)
+    clipped = units.clipped_count(samples, preparation)
+    return Prepared(images, sample_keys(samples, preparation), clipped)
+
+
+def _groups(
+    parts: Subsets,
+    names: dict[str, list[str]],
+    splits: dict[str, Split],
+    classes: tuple[str, ...],
+    settings: DataSettings,
+) -> tuple[dict[str, Keys], dict[str, Keys]]:
+    """`Decoded.ties` and `Decoded.kin`."""
+    ties = {role: np.zeros(len(split), np.uint64) for role, split in splits.items()}
+    if settings.group_column is None:
+        for role in names.keys() - {"test"} if classes else ():
+            ties[role] = name_groups(names[role], splits[role], classes)
+        return ties, shared_originals(names, splits)
+    if parts["train"].groups is None:
+        raise BadInput(
+            f"{parts['train'].origin} has no column or array {settings.group_column!r}; "
+            "correct or unset data.group_column."
+        )
+    for role, part in parts.items():
+        if part.groups is not None:
+            distinct, which = np.unique(np.ravel(part.groups), return_inverse=True)
+            if len(which) != len(splits[role]):
+                raise BadInput(
+                    f"{part.origin} has {len(splits[role]):,} images but {len(which):,} groups."
+                )
+            ties[role] = np.array([text_key(str(name)) for name in distinct], np.uint64)[which]
+    return ties, ties
 
 
 def _check_limits(count: int, shape: Shape) -> None:
@@ -80,49 +138,6 @@ def _check_limits(count: int, shape: Shape) -> None:
     check_size(count * math.prod(shape), f"{count:,} images of {describe(shape)}")
 
 
-def _pixels(part: Subset, preparation: Preparation, threads: int) -> Images:
-    """Files that are all grey come back with one channel, whatever the preparation asks for."""
-    files = part.samples
-    if not isinstance(files, list):
-        with naming(part.origin):
-            return preparation.arrays(files)
-
-    def batch(start: int) -> Images:
-        return _decode_files(files[start : start + _BATCH], preparation)
-
-    result = np.empty((len(files), *preparation.shape[:2], 1), np.uint8)
-    starts = range(0, len(files), _BATCH)
-    with (
-        progress.task("Reading images", len(files)) as advance,
-        ThreadPoolExecutor(threads) as pool,
-    ):
-        for start, images in zip(
-            starts, (pool.map if threads > 1 else map)(batch, starts), strict=True
-        ):
-            if images.shape[3] > result.shape[3]:
-                grey, result = result, np.empty((len(files), *images.shape[1:]), np.uint8)
-                result[:start] = grey[:start]
-            result[start : start + _BATCH] = images
-            advance(len(images))
-    return result
-
-
-def _decode_files(files: list[str], preparation: Preparation) -> Images:
-    def with_pillow(file: str) -> Images:
-        with naming(file), open_image(file) as image:
-            return preparation.decode(preparation.drafted(image))
-
-    height, width, most_channels = preparation.shape
-    images = [with_pillow(files[0])]
-    # `predict` uses Pillow, so the fast path runs only where its libjpeg gives the same pixels.
-    fast = np.array_equal(decode_plain(files[0], height, width), images[0])  # type: ignore[arg-type]
-    for file in files[1:]:
-        image = decode_plain(file, height, width) if fast else None
-        images.append(with_pillow(file) if image is None else image)
-    channels = min(most_channels, max(image.shape[2] for image in images))
-    return np.array([with_channels(image, channels) for image in images])
-
-
 def _is_grey(images: Images) -> bool:
     _, height, _, channels = images.shape
     if channels != 3 or height == 1:
@@ -131,8 +146,8 @@ def _is_grey(images: Images) -> bool:
     return all((batch == batch[..., :1]).all() for batch in batches)
 
 
-def _names(files: list[str]) -> NDArray[np.str_]:
+def _names(files: list[str]) -> list[str]:
     """The paths without the folders that they share, which are nobody else's business."""
     shared = os.path.commonprefix(files).rfind(os.sep) + 1  # noqa: RUF071 (cut at a separator)
     names = os.fsencode("\0".join(file[shared:] for file in files)).decode(errors="replace")
-    return np.array(names.split("\0"))
+    return names.split("\0")

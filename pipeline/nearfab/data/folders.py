@@ -8,7 +8,7 @@ from itertools import count
 from nearfab.core.errors import BadInput
 from nearfab.core.preparation import naming
 from nearfab.data.arrays import IDX_NAME
-from nearfab.data.parts import MAX_IMAGES, Source, Subset
+from nearfab.data.parts import MAX_IMAGES, Source, Subset, faults
 
 IMAGE_ENDINGS = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp"),
@@ -31,6 +31,15 @@ class Folder:
     tables: list[str] = field(default_factory=list)
     arrays: list[str] = field(default_factory=list)
     folders: list["Folder"] = field(default_factory=list)
+    index: str | None = None
+    """The info.labels of an Edge Impulse export."""
+    of_classes: bool = False
+    """Whether the subfolders are known to be classes."""
+
+    @property
+    def is_class(self) -> bool:
+        """Whether it holds images and nothing that could label them."""
+        return bool(self.images or self.unreadable) and not (self.folders or self.tables)
 
     def tree(self) -> Iterator["Folder"]:
         yield self
@@ -68,6 +77,8 @@ def _walk(folder: Folder, above: tuple[str, ...], seen: Iterator[int]) -> Folder
             folder.images.append(entry.path)
         elif name.endswith(_UNREADABLE_ENDINGS):
             folder.unreadable.append(entry.path)
+        elif name == "info.labels":
+            folder.index = entry.path
         elif name.endswith(TABLE_ENDINGS):
             folder.tables.append(entry.path)
         elif name.endswith((".npy", ".npz")) or IDX_NAME.search(name):
@@ -84,15 +95,19 @@ def class_folders_source(folder: Folder) -> Source:
             files += sub.images
             labels += [class_folder.name] * len(sub.images)
             unreadable += sub.unreadable
-    if unreadable:
-        raise BadInput(
-            f"{unreadable[0]} is in a format that nearfab does not read ({len(unreadable):,} such "
-            "in all). Convert them to JPEG or PNG, and move the originals away."
-        )
+    require_readable(unreadable)
     warnings = []
     if folder.images:
         warnings.append(
             f"Images outside the class folders are left out: {len(folder.images):,}, "
             f"such as {folder.images[0]}."
         )
-    return Source(files, lambda: {"train": Subset(folder.path, files, labels, None, warnings)})
+    subset = Subset(folder.path, files, labels, None, warnings, from_folders=True)
+    return Source(files, lambda: {"train": subset})
+
+
+def require_readable(unreadable: list[str]) -> None:
+    if unreadable:
+        advice = "Convert such files to JPEG or PNG, and move the originals away."
+        sentences = [f"{file} is in a format that nearfab does not read." for file in unreadable]
+        raise BadInput(f"{faults(sentences, 'files cannot be read')} {advice}")

@@ -8,9 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.errors import BadInput
-from nearfab.data.parts import MAX_CLASSES, Subset, Subsets
+from nearfab.data.parts import MAX_CLASSES, MAX_IMAGES, Subset, Subsets
 
 Labels = NDArray[np.int64]
+
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_FEW_VALUES = 20
 
 
 def encode(
@@ -20,12 +23,16 @@ def encode(
 
     `given` are the user's names, in order. `outputs` is the logit count of an imported model.
     """
+    if parts["train"].labels is None:
+        return (), {role: np.full(_count(part), -1) for role, part in parts.items()}
     given = tuple(map(_name, given)) if given else None
     found = {role: _names(part, given or parts["train"].classes) for role, part in parts.items()}
     trained = set(found["train"][0])
     origin = parts["train"].origin
     if len(trained) < 2:
         raise BadInput(f"{origin} has only one class, {min(trained)!r}; at least two are needed.")
+    if not (given or outputs or parts["train"].classes):
+        _refuse_measurements(*found["train"], parts["train"])
     classes = given or _in_order(trained, parts["train"].classes, outputs)
     if outputs and outputs != len(classes):
         raise BadInput(
@@ -50,6 +57,8 @@ def _names(part: Subset, known: tuple[str, ...] | None) -> tuple[list[str], NDAr
     """The part's distinct class names, and which of them each image has."""
     distinct, which = np.unique(_one_each(part), return_inverse=True)
     if len(distinct) > MAX_CLASSES:
+        if all(_NUMBER.fullmatch(str(name)) and "." in str(name) for name in distinct[1:4]):
+            raise _measurements(part, distinct[1:4].tolist())
         raise BadInput(
             f"{part.origin} has {len(distinct):,} classes, more than the limit of {MAX_CLASSES:,}."
         )
@@ -64,11 +73,37 @@ def _names(part: Subset, known: tuple[str, ...] | None) -> tuple[list[str], NDAr
     return names, which
 
 
-def _one_each(part: Subset) -> NDArray[Any]:
-    labels = np.atleast_1d(part.labels)
+def _refuse_measurements(names: list[str], which: NDArray[np.intp], part: Subset) -> None:
+    """Angles, ages and prices have an order that classes lack. Folders are classes by design."""
+    if part.from_folders or not all(map(_NUMBER.fullmatch, names)):
+        return
+    fractions = [name for name in names if re.search(r"[.,]\d*[1-9]|[eE]-", name)]
+    negative = [name for name in names if name.startswith("-")]
+    counts = np.bincount(which)
+    scattered = len(names) > _FEW_VALUES and np.mean(counts < 3) > 0.2
+    if fractions or len(negative) > 2 or scattered:
+        raise _measurements(part, (fractions or negative or names)[:3])
+
+
+def _measurements(part: Subset, examples: list[str]) -> BadInput:
+    return BadInput(
+        f"The labels of {part.origin}, such as {', '.join(examples)}, look like measurements, not "
+        "classes. Sort them into a few named ranges; or, if each is a class, list them in "
+        "data.classes."
+    )
+
+
+def _count(part: Subset) -> int:
     count = len(part.samples) if getattr(part.samples, "ndim", 1) else 0
     if not count:
         raise BadInput(f"{part.origin} has no images.")
+    if count > MAX_IMAGES:
+        raise BadInput(f"{count:,} images are more than the limit of {MAX_IMAGES:,}.")
+    return count
+
+
+def _one_each(part: Subset) -> NDArray[Any]:
+    labels, count = np.atleast_1d(np.asarray(part.labels)), _count(part)
     if len(labels) != count:
         raise BadInput(f"{part.origin} has {count:,} images but {len(labels):,} labels.")
     if labels.size > count:
@@ -77,9 +112,11 @@ def _one_each(part: Subset) -> NDArray[Any]:
             raise BadInput(f"The labels of {part.origin} must give each image exactly one class.")
         return labels.argmax(axis=1)
     if labels.dtype.kind == "f":
-        if len(odd := labels[~np.isfinite(labels) | (labels != labels.round())]):
-            raise BadInput(f"{part.origin} has the label {odd[0]:g}, which is not a whole number.")
-        labels = labels.astype(np.int64)
+        if not np.isfinite(labels).all():
+            raise BadInput(f"Some labels of {part.origin} are missing (NaN) or infinite.")
+        if (labels == labels.round()).all():
+            return labels.astype(np.int64).ravel()
+        return np.char.mod("%g", labels.ravel())
     return labels.ravel()
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nearfab.core.errors import BadInput
 from nearfab.data.folders import IMAGE_ENDINGS
-from nearfab.data.parts import MAX_IMAGES, Source, Subset, Subsets, Unlabelled
+from nearfab.data.parts import Source, Subset, Subsets, Unlabelled, faults, role_of
 from nearfab.data.tables import Row, Table, is_index
 
 _WIDEST = 16
@@ -15,39 +15,56 @@ def listing_source(table: Table, inside: str | None) -> Source | None:
     """None if the table names no images. `inside` is a folder that its paths may not leave."""
     if not (found := _path_column(table)):
         return None
-    column, endings, folder = found
+    column, endings, places = found
     first = [cell.strip() for cell in table.head[0][1]]
     first += [""] * (table.width - len(first))
-    is_data = _is_image(first[column]) or _find(first[column], endings, folder)
+    is_data = _is_image(first[column]) or any(_find(first[column], endings, p) for p in places)
     header = None if is_data else first
-    split = table.split_column(header)
-    label = table.label_column(header)
+    split, group = table.split_column(header), table.group_column(header)
     rest = [
         other
         for other in range(table.width)
-        if other not in (column, split) and not (header and is_index(first[other]))
+        if other not in (column, split, group) and not (header and is_index(first[other]))
     ]
+    label = table.label_column(header, rest)
     if label is None and not rest:
         return Source([table.path], lambda: _unlabelled(table))
     label = rest[0] if label is None and len(rest) == 1 else label
+    if label is None:
+        marks = {table.number(c[at]) for _, c in table.head[1:] for at in rest if at < len(c)}
+        if not header or marks - {0, 1}:
+            raise table.unclear_label(header, rest)
 
-    files: dict[str, list[str]] = {}
-    labels: dict[str, list[str]] = {}
-    for count, row in enumerate(table.rows(header)):
-        line, cells = row
-        if count >= MAX_IMAGES:
-            raise BadInput(f"{table.path} lists more than the limit of {MAX_IMAGES:,} images.")
-        if not (file := _find(cells[column], endings, folder)):
-            raise table.fault(line, f"there is no image {cells[column]!r} in {folder}")
-        if inside and not Path(file).resolve().is_relative_to(Path(inside).resolve()):
-            raise table.fault(line, f"the path {cells[column]!r} leads out of the archive")
-        role = table.role(row, split)
-        files.setdefault(role, []).append(file)
-        name = _marked(table, row, header, rest) if label is None else table.label(row, label)
-        labels.setdefault(role, []).append(name)
+    rows: dict[str, list[Row]] = {}
+    for row in table.rows(header):
+        rows.setdefault(table.role(row, split), []).append(row)
+    parts, missing = {}, []
+    for role, listed in rows.items():
+        said = role_of(Path(table.path).name) if split is None else role
+        folder = _folder(table, said, places, [cells[column] for _, cells in listed], endings)
+        labels: dict[str, str] = {}
+        groups = []
+        for row in listed:
+            line, cells = row
+            if not (file := _find(cells[column], endings, folder)):
+                missing.append(
+                    table.fault(line, f"there is no image {cells[column]!r} in {folder}")
+                )
+                continue
+            if inside and not Path(file).resolve().is_relative_to(Path(inside).resolve()):
+                raise table.fault(line, f"the path {cells[column]!r} leads out of the archive")
+            name = _marked(table, row, header, rest) if label is None else table.label(row, label)
+            if file not in labels:
+                labels[file] = name
+                groups += [] if group is None else [table.group(row, group)]
+            elif labels[file] != name:
+                problem = f"{cells[column]!r} is both {labels[file]!r} and {name!r}"
+                raise table.fault(line, f"{problem}, but an image must be in exactly one class")
+        parts[role] = Subset(table.path, list(labels), list(labels.values()), groups=groups or None)
+    if missing:
+        raise faults(list(map(str, missing)), "listed images are missing")
     return Source(
-        [table.path, *(file for group in files.values() for file in group)],
-        lambda: {role: Subset(table.path, files[role], labels[role]) for role in files},
+        [table.path, *(file for part in parts.values() for file in part.samples)], lambda: parts
     )
 
 
@@ -55,17 +72,21 @@ def _is_image(cell: str) -> bool:
     return cell.strip().lower().endswith(IMAGE_ENDINGS)
 
 
-def _path_column(table: Table) -> tuple[int, tuple[str, ...], str] | None:
-    """The column of files, the endings that its names may lack, and the folder they start from."""
+def _path_column(table: Table) -> tuple[int, tuple[str, ...], list[str]] | None:
+    """The column of files, the endings that its names may lack, and where they may start from."""
     cells = table.head[len(table.head) // 2][1][: table.width]
     named = [column for column, cell in enumerate(cells) if _is_image(cell)]
     if not named and table.width > _WIDEST:
         return None
     endings = ("",) if named else (*IMAGE_ENDINGS, *map(str.upper, IMAGE_ENDINGS))
-    here, stem = Path(table.path).parent, Path(table.path).stem
-    below = sorted(path for path in here.iterdir() if path.is_dir())
-    # train.csv means train/1.png, even when there is a test/1.png too.
-    below.sort(key=lambda path: not (path.name in stem or stem in path.name))
+    here = Path(table.path).parent
+    below = _subfolders(here)
+    # images/train beside the table, or beside the table's folder.
+    deeper = [
+        sub for top in (*below, here.parent, here.parent / "images") for sub in _subfolders(top)
+    ]
+    nearby = here, *below, here.parent, *(sub for sub in deeper if role_of(sub.name))
+    places = list(dict.fromkeys(map(str, nearby)))
     # A column of ids has no repeats, which tells it from labels that are numbers too.
     ids = [
         column
@@ -73,11 +94,40 @@ def _path_column(table: Table) -> tuple[int, tuple[str, ...], str] | None:
         if len({tuple(row[column : column + 1]) for _, row in table.head}) == len(table.head)
     ]
     for column in named or ids:
-        for folder in here, *below, here.parent:
-            if _find(cells[column], endings, str(folder)):
-                return column, endings, str(folder)
+        if any(_find(cells[column], endings, place) for place in places):
+            return column, endings, places
     # Beside pixels, file names only say where they came from.
-    return (named[0], endings, str(here)) if named and table.width <= _WIDEST else None
+    return (named[0], endings, places) if named and table.width <= _WIDEST else None
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(Path(e.path) for e in entries if e.is_dir() and e.name[0] != ".")
+    except OSError:
+        return []
+
+
+def _folder(
+    table: Table, role: str | None, places: list[str], names: list[str], endings: tuple[str, ...]
+) -> str:
+    """The one place that has the images of a split. train.csv means train/1.png, not test/1.png."""
+    here, stem = Path(table.path).parent, Path(table.path).name.partition(".")[0]
+    some = [*names[:: max(1, len(names) // 16)], names[-1]]
+    hits = {place: sum(bool(_find(name, endings, place)) for name in some) for place in places}
+    if 2 * hits[str(here)] > len(some) or not any(hits.values()):
+        return str(here)
+    holding = [Path(place) for place, count in hits.items() if count]
+    own = [place for place in holding if role and role_of(place.name) == role]
+    own = own or [place for place in holding if place.name in stem or stem in place.name]
+    own = own or [place for place in holding if hits[str(place)] == max(hits.values())]
+    own = [place for place in own if place.is_relative_to(here)] or own
+    if len(own) > 1:
+        raise BadInput(
+            f"{table.path} may mean the images in {own[0]} or those in {own[1]}, which have the "
+            "same names. Put the folder in the table's paths."
+        )
+    return str(own[0])
 
 
 def _find(cell: str, endings: tuple[str, ...], folder: str) -> str | None:
@@ -91,9 +141,7 @@ def _marked(table: Table, row: Row, header: list[str] | None, columns: list[int]
     line, cells = row
     marks = [table.number(cells[column]) for column in columns]
     if not header or set(marks) - {0, 1}:
-        raise BadInput(
-            f"Cannot tell which column of {table.path} is the label; set data.label_column."
-        )
+        raise table.unclear_label(header, columns)
     if sum(filter(None, marks)) != 1:
         raise table.fault(line, "an image must be in exactly one class")
     return header[columns[marks.index(1)]]

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -12,45 +12,60 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.dataset import Dataset, Split
-from nearfab.core.duplicates import hashes
-from nearfab.core.errors import BadInput
-from nearfab.core.preparation import Preparation, Shape, describe
+from nearfab.core.preparation import Preparation, Shape, describe, with_channels
 from nearfab.core.settings.data import DataSettings
 from nearfab.data import cache, splits
-from nearfab.data.decode import Decoded, decode
+from nearfab.data.decode import Decoded, decode, prepare
 from nearfab.data.parts import ROLES
+from nearfab.data.selection import Selection, select
 from nearfab.data.sources import Sources
 
-REVISION = 1
+REVISION = 2
 """Raise it when a change to a reader makes cached datasets wrong."""
-_LEAKY_SHARE = 0.2
+_DESCRIBED = ("classes", "test_names", "digest", "warnings", "left_out_of_test", "clipped_values")
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class LoadedDataset(Dataset):
+    """The fields with defaults are unknown for a dataset that nearfab 0.2.0 stored."""
+
     preparation: Preparation
     test_names: list[str]
     """The file or row that each test image came from."""
     digest: str
     """A hash of the classes, images and labels."""
     warnings: list[str]
+    left_out_of_test: int = 0
+    """How many test images were dropped as copies of training or validation images."""
+    clipped_values: int = 0
+    original: Shape | None = None
+    """The usual shape of the source's images."""
+    validation_groups: NDArray[np.int64] | None = None
+    """A number for each validation image, which its copies and fellow frames share."""
 
     @property
     def detail(self) -> dict[str, Any]:
         """The "data" section of report.json."""
-        counts = {role: len(getattr(self, role)) for role in ROLES}
-        shape, classes = list(self.shape), list(self.classes)
-        return {"classes": classes, "shape": shape, **counts, "warnings": self.warnings}
+        return {
+            "classes": list(self.classes),
+            "shape": list(self.shape),
+            **{role: len(getattr(self, role)) for role in ROLES},
+            "left_out_of_test": self.left_out_of_test,
+            "clipped_values": self.clipped_values,
+            "warnings": self.warnings,
+        }
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for role in ROLES:
             np.save(folder / f"{role}_images.npy", getattr(self, role).images)
             np.save(folder / f"{role}_labels.npy", getattr(self, role).labels)
+        if self.validation_groups is not None:
+            np.save(folder / "validation_groups.npy", self.validation_groups)
         self.preparation.save(folder / "preparation.json")
-        about = {key: getattr(self, key) for key in ("classes", "test_names", "digest", "warnings")}
+        about = {key: getattr(self, key) for key in (*_DESCRIBED, "original")}
         (folder / "dataset.json").write_text(json.dumps(about))
 
     @classmethod
@@ -60,7 +75,10 @@ class LoadedDataset(Dataset):
         for role in ROLES:
             images = np.asarray(np.load(folder / f"{role}_images.npy", mmap_mode="c"))
             about[role] = Split(images, np.load(folder / f"{role}_labels.npy"))
+        if (groups := folder / "validation_groups.npy").exists():
+            about["validation_groups"] = np.load(groups)
         about["classes"] = tuple(about["classes"])
+        about["original"] = tuple(about["original"]) if about.get("original") else None
         return cls(**about, preparation=Preparation.load(folder / "preparation.json"))
 
 
@@ -72,40 +90,29 @@ def load_dataset(
 ) -> LoadedDataset:
     """Reads, prepares, splits and shuffles a dataset: by default, the embedded sample.
 
-    `shape` and `outputs` are an imported model's input shape and number of logits.
+    `shape` and `outputs` are an imported model's input shape and number of logits. Such a model's
+    samples may come without labels: there are then no classes, and every label is -1.
     """
     if not isinstance(source, DataSettings):
         source = DataSettings.parse({} if source is None else {"source": source}, "data")
     decoded = _decoded(source, shape, outputs)
-    if decoded.original[:2] != decoded.preparation.shape[:2]:
-        sizes = describe(decoded.original[:2]), describe(decoded.preparation.shape[:2])
-        log.info("Images of about %s are resized to %s.", *sizes)
-    for low, high in decoded.preparation.ranges[:8]:
-        log.info("Values from %g to %g are mapped to 0-255.", low, high)
+    return _assembled(decoded, select(decoded, source, seed))
 
-    marks = {role: hashes(split.images) for role, split in decoded.splits.items()}
-    chosen = _choose(decoded, marks, source, np.random.default_rng(seed))
-    digest = hashlib.sha256(json.dumps([decoded.classes, decoded.preparation.shape]).encode())
-    final: dict[str, Split] = {}
-    for origin, split in decoded.splits.items():
-        groups = {role: rows for role, (taken, rows) in chosen.items() if taken == origin}
-        final |= splits.divide(split, groups)
-    final_marks = {role: marks[origin][rows] for role, (origin, rows) in chosen.items()}
-    for role in ROLES:
-        digest.update(role.encode() + final_marks[role].tobytes() + final[role].labels.tobytes())
 
-    names = _names(decoded, *chosen["test"])
-    warnings = decoded.warnings + _warnings(decoded, final, final_marks, names)
-    for warning in warnings:
-        log.warning("%s", warning)
-    return LoadedDataset(
-        decoded.classes,
-        **final,
-        preparation=decoded.preparation,
-        test_names=names,
-        digest=digest.hexdigest(),
-        warnings=warnings,
+def training_sample(
+    settings: DataSettings, decoded: Decoded, rows: NDArray[np.intp], size: tuple[int, int]
+) -> Split:
+    """Some rows of the source's training split, read again at another size."""
+    preparation = replace(
+        decoded.preparation, shape=(*size, decoded.preparation.shape[2]), clip=True
     )
+    with Sources(settings).read() as parts:
+        samples = parts["train"].samples
+        some = [samples[row] for row in rows] if isinstance(samples, list) else samples[rows]
+        images = prepare(
+            replace(parts["train"], samples=some), preparation, decoded.original
+        ).images
+    return Split(with_channels(images, preparation.shape[2]), decoded.splits["train"].labels[rows])
 
 
 def _decoded(settings: DataSettings, shape: Shape | None, outputs: int | None) -> Decoded:
@@ -113,70 +120,56 @@ def _decoded(settings: DataSettings, shape: Shape | None, outputs: int | None) -
     inputs = sources.fingerprint(), shape, outputs, REVISION, version("nearfab"), version("pillow")
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     if not (decoded := cache.fetch(key)):
-        with sources.read() as parts:
+        with sources.read(labels_needed=outputs is None) as parts:
             decoded = decode(parts, settings, shape, outputs)
         decoded.warnings = list(map(sources.as_given, decoded.warnings))
         cache.store(key, decoded)
     return decoded
 
 
-def _choose(
-    decoded: Decoded,
-    marks: dict[str, NDArray[np.uint64]],
-    settings: DataSettings,
-    rng: np.random.Generator,
-) -> dict[str, tuple[str, NDArray[np.intp]]]:
-    """For each role, which of the source's splits its images come from, and their rows there."""
-    # Ordering by content shuffles, and makes the result the same however the images were stored.
-    chosen = {
-        role: (role, np.lexsort((split.labels, marks[role])))
-        for role, split in decoded.splits.items()
-    }
-    rows = chosen["train"][1]
-    for role, share, default in (
-        ("test", settings.test_share, splits.default_test_count),
-        ("validation", settings.validation_share, splits.default_validation_count),
-    ):
-        if role not in chosen:
-            count = round(share * len(rows)) if share else default(len(rows))
-            rows, held = splits.hold_out(decoded.splits["train"], rows, count, rng)
-            if not len(held):
-                raise BadInput(
-                    f"{len(marks['train'])} images of {len(decoded.classes)} classes are too few "
-                    f"to hold some out for {role}. Each class needs three, and should have dozens."
-                )
-            chosen[role] = "train", held
-    return chosen | {"train": ("train", rows)}
+def _assembled(decoded: Decoded, selection: Selection) -> LoadedDataset:
+    """Moves the selected rows into their splits. It uses up `decoded`, whatever size that has."""
+    preparation = decoded.preparation
+    if decoded.original[:2] != preparation.shape[:2]:
+        sizes = describe(decoded.original[:2]), describe(preparation.shape[:2])
+        log.info("Images of about %s are resized to %s.", *sizes)
+    for low, high in preparation.ranges[:8]:
+        log.info("Values from %g to %g are mapped to 0-255.", low, high)
+
+    final: dict[str, Split] = {}
+    for origin, split in decoded.splits.items():
+        parts = {role: rows for role, (taken, rows) in selection.rows.items() if taken == origin}
+        final |= splits.divide(split, parts)
+    digest = hashlib.sha256(json.dumps([decoded.classes, preparation.shape]).encode())
+    digest.update(np.array(preparation.channel_ranges).tobytes() * (not preparation.is_picture))
+    for role in ROLES:
+        digest.update(role.encode() + selection.hashes[role].tobytes())
+        digest.update(final[role].labels.tobytes())
+
+    warnings = (
+        decoded.warnings + selection.warnings + _rare_classes(final["train"], decoded.classes)
+    )
+    for warning in warnings:
+        log.warning("%s", warning)
+    return LoadedDataset(
+        decoded.classes,
+        **final,
+        preparation=preparation,
+        test_names=decoded.named(*selection.rows["test"]),
+        digest=digest.hexdigest(),
+        warnings=warnings,
+        left_out_of_test=selection.left_out_of_test,
+        clipped_values=decoded.clipped,
+        original=decoded.original,
+        validation_groups=selection.validation_groups,
+    )
 
 
-def _names(decoded: Decoded, origin: str, rows: NDArray[np.intp]) -> list[str]:
-    if origin in decoded.names:
-        return decoded.names[origin][rows].tolist()
-    return [f"index {row}" for row in rows.tolist()]
-
-
-def _warnings(
-    decoded: Decoded,
-    final: dict[str, Split],
-    marks: dict[str, NDArray[np.uint64]],
-    names: list[str],
-) -> list[str]:
-    warnings = []
-    if len(repeats := np.flatnonzero(np.isin(marks["test"], marks["train"]))):
-        warnings.append(
-            f"Test images that are also training images flatter the accuracy: {len(repeats):,} of "
-            f"{len(names):,}, such as {', '.join(names[at] for at in repeats[:3])}."
-        )
-    if (share := splits.near_duplicate_share(final["train"], final["validation"])) > _LEAKY_SHARE:
-        warnings.append(
-            f"{share:.0%} of the validation images have a near-duplicate in training, "
-            "so validation accuracy will read too high. Give separately taken images as "
-            "data.validation."
-        )
-    counts = np.bincount(final["train"].labels, minlength=len(decoded.classes))
-    if len(rare := np.flatnonzero((counts > 0) & (counts < 5))):
-        warnings.append(
-            f"Classes with under five training images will hardly be learnt: {len(rare)}, "
-            f"such as {decoded.classes[rare[0]]!r}."
-        )
-    return warnings
+def _rare_classes(train: Split, classes: tuple[str, ...]) -> list[str]:
+    counts = np.bincount(train.labels[train.labels >= 0], minlength=len(classes))
+    if not len(rare := np.flatnonzero((counts > 0) & (counts < 5))):
+        return []
+    return [
+        f"Classes with under five training images will hardly be learnt: {len(rare)}, "
+        f"such as {classes[rare[0]]!r}."
+    ]

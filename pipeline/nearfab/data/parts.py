@@ -14,6 +14,8 @@ MAX_CLASSES = 1_000
 MAX_BYTES = 8 * 2**30
 """For an unpacked archive, for one array or table, and for the prepared images."""
 
+_MOST_NAMED = 1000
+
 ROLES = ("train", "validation", "test")
 _ROLE_WORDS = {
     "train": {"train", "training", "trainset"},
@@ -29,10 +31,14 @@ class Subset:
     origin: str
     samples: NDArray[Any] | list[str]
     """An array, or the paths of image files."""
-    labels: NDArray[Any] | list[str]
+    labels: NDArray[Any] | list[str] | None
     classes: tuple[str, ...] | None = None
     """The names of numeric labels, where the source has them."""
     warnings: list[str] = field(default_factory=list)
+    groups: NDArray[Any] | list[str] | None = None
+    """Each sample's entry in data.group_column."""
+    from_folders: bool = False
+    """Whether the labels are the names of folders."""
 
 
 Subsets = dict[str, Subset]
@@ -48,6 +54,23 @@ class Source:
 
 class Unlabelled(BadInput):
     """Images that come with no labels, as a competition's test set does."""
+
+    def __init__(self, message: str, subset: Subset | None = None) -> None:
+        super().__init__(message)
+        self.subset = subset
+        """The images, which are enough to calibrate an imported model."""
+
+
+def unlabelled(message: str, origin: str, samples: NDArray[Any] | list[str]) -> Unlabelled:
+    return Unlabelled(message, Subset(origin, samples, None))
+
+
+def faults(sentences: list[str], what: str) -> BadInput:
+    """One error for every fault of a kind, so that one round of repairs is enough."""
+    if len(sentences) == 1:
+        return BadInput(sentences[0])
+    rest = [f"... and {len(sentences) - _MOST_NAMED:,} more."] * (len(sentences) > _MOST_NAMED)
+    return BadInput("\n".join([f"{len(sentences):,} {what}:", *sentences[:_MOST_NAMED], *rest]))
 
 
 def words(name: str) -> list[str]:

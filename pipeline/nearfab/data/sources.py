@@ -1,4 +1,4 @@
-"""Decides which reader a path needs. A new format is added in `file_source` and `folders.walk`."""
+"""Decides which reader a path needs. A new format is added in `_file_source` and `folders.walk`."""
 
 import difflib
 import hashlib
@@ -10,10 +10,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from stat import S_ISREG
 
+import numpy as np
+
 from nearfab.core.errors import BadInput
 from nearfab.core.settings.data import NAMES, DataSettings
 from nearfab.data.archives import ARCHIVE_ENDINGS, unpack
-from nearfab.data.arrays import IDX_NAME, array_files_source, npz_source
+from nearfab.data.arrays import IDX_NAME, array_files_source, lone_array_source, npz_source
+from nearfab.data.file_labels import flat_folder_source
 from nearfab.data.folders import TABLE_ENDINGS, Folder, class_folders_source, walk
 from nearfab.data.listings import listing_source
 from nearfab.data.named import named_source
@@ -22,11 +25,13 @@ from nearfab.data.parts import (
     Subsets,
     Unlabelled,
     combined,
+    faults,
     only_part,
     role_of,
     with_warnings,
 )
 from nearfab.data.pixel_tables import pixel_table_source
+from nearfab.data.split_folders import split_folders
 from nearfab.data.tables import Table
 
 _FORMS = "class folders of images, a zip or tar of them, a CSV, IDX files or an .npz"
@@ -49,30 +54,43 @@ class Sources:
         The change time is among them because, unlike the other, no copy or program can keep it.
         """
         files = [file for source in (self._main, *self._others.values()) for file in source.files]
-        marks = array("q")
+        marks, problems = array("q"), []
         for file in files:
             try:
                 status = os.stat(file)  # noqa: PTH116 (a Path for each would triple the time)
             except OSError as error:
-                raise BadInput(f"Cannot read {file}: {error.strerror}.") from None
+                problems.append(f"Cannot read {file}: {error.strerror}.")
+                continue
             if not S_ISREG(status.st_mode):
-                raise BadInput(f"Cannot read {file}: it is not a regular file.")
+                problems.append(f"Cannot read {file}: it is not a regular file.")
             marks.extend((status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        names = os.fsencode("\0".join([repr(self._settings), *files]))
+        if problems:
+            raise faults(problems, "files cannot be read")
+        # Runs that were stored before a setting existed keep their fingerprint while it is unset.
+        settings = repr(self._settings).replace(" group_column=None,", "")
+        names = os.fsencode("\0".join([settings, *files]))
         return hashlib.sha256(names + marks.tobytes()).hexdigest()
 
     @contextmanager
-    def read(self) -> Iterator[Subsets]:
+    def read(self, labels_needed: bool = True) -> Iterator[Subsets]:
         """The parts by role. Files out of archives exist until the block ends."""
         with self._scratch:
             try:
-                parts = self._main.read()
+                parts = self._read_main(labels_needed or bool(self._others))
                 parts = {"train": only_part(parts, "train"), **(parts if len(parts) > 1 else {})}
                 for role, source in self._others.items():
                     parts[role] = only_part(source.read(), role)
                 yield parts
             except BadInput as error:
                 raise BadInput(self.as_given(str(error))) from None
+
+    def _read_main(self, labels_needed: bool) -> Subsets:
+        try:
+            return self._main.read()
+        except Unlabelled as error:
+            if labels_needed or not error.subset:
+                raise
+            return {"train": error.subset}
 
     def as_given(self, text: str) -> str:
         """Names files as photos.zip/cat/1.png, rather than by where they were unpacked."""
@@ -96,12 +114,12 @@ class Sources:
         if name.endswith(ARCHIVE_ENDINGS):
             return Source([path], lambda: self._read_archive(path))
         if name.endswith(".npz"):
-            return npz_source(path)
+            return npz_source(path, self._settings.group_column)
         if name.endswith((*TABLE_ENDINGS, ".txt")):
-            table = Table.open(path, self._settings.label_column)
+            table = Table.open(path, self._settings)
             return self._listing(table) or pixel_table_source(table)
         if name.endswith(".npy") or IDX_NAME.search(name):
-            raise BadInput(f"{path} is one array. Pass the folder with the images and the labels.")
+            return lone_array_source(path)
         raise BadInput(f"{path} is not a dataset that nearfab reads. Pass {_FORMS}.")
 
     def _read_archive(self, path: str) -> Subsets:
@@ -120,14 +138,14 @@ class Sources:
         listings, unused = {}, []
         for path in folder.tables if images else ():
             try:
-                if source := self._listing(Table.open(path, self._settings.label_column)):
+                if source := self._listing(Table.open(path, self._settings)):
                     listings[path] = source
             except BadInput as error:
-                if not _has_classes(folder):
+                if not self._has_classes(folder):
                     raise
                 unused.append(f"{error} The folders' names are used as the labels instead.")
         listed = sum(len(source.files) - 1 for source in listings.values())
-        if listed and not _has_classes(folder):
+        if listed and not self._has_classes(folder):
             return _by_role(listings, folder)
         if 2 * listed > images:
             note = f"The labels come from {next(iter(listings))}, not from the folders' names."
@@ -136,56 +154,61 @@ class Sources:
 
     def _layout_source(self, folder: Folder) -> Source:
         pictured = folder.pictured
-        if splits := _split_folders(folder):
-            left = [sub.path for sub in pictured if not role_of(sub.name)]
+        if folder.of_classes:
+            return class_folders_source(folder)
+        if splits := self._splits(folder):
+            outer = not splits[next(iter(splits))].of_classes
+            left = [sub.path for sub in pictured if outer and not role_of(sub.name)]
             return with_warnings(
                 combined({role: self._folder_source(sub) for role, sub in splits.items()}),
                 [f"{path} is left out: it is not named train, val or test." for path in left],
             )
         if len(pictured) > 1:
             return class_folders_source(folder)
-        wrapped = len(folder.folders) == 1 and not _is_class(folder.folders[0])
+        wrapped = len(folder.folders) == 1 and not folder.folders[0].is_class
         named = any(role_of(Path(path).name) for path in folder.tables)
-        if wrapped and not (folder.arrays or named) and _has_classes(folder.folders[0]):
+        if wrapped and not (folder.arrays or named) and self._has_classes(folder.folders[0]):
             return self._folder_source(folder.folders[0])
         if loose := [path for path in folder.arrays if not path.lower().endswith(".npz")]:
-            return array_files_source(loose, folder.path)
+            return array_files_source(loose, folder.path, self._settings.group_column)
         if files := folder.arrays or folder.tables:
             return _by_role({path: self._file_source(path) for path in _with_roles(files)}, folder)
         if wrapped:
             return self._folder_source(folder.folders[0])
+        if len(pictured) == 1 and not folder.images:
+            return _one_class_or_named(folder)
         if pictured:
             return class_folders_source(folder)
-        if folder.images:
-            return Source([], lambda: _unlabelled(folder))
+        if folder.images or folder.unreadable:
+            return flat_folder_source(folder)
         raise BadInput(f"{folder.path} holds no dataset. Pass {_FORMS}.")
+
+    def _splits(self, folder: Folder) -> dict[str, Folder]:
+        return {} if folder.of_classes else split_folders(folder, self._settings.classes or ())
+
+    def _has_classes(self, folder: Folder) -> bool:
+        try:
+            return all(len(sub.pictured) > 1 for sub in self._splits(folder).values() or [folder])
+        except BadInput:  # a table may yet settle it
+            return False
 
 
 def fingerprint(settings: DataSettings) -> str:
     return Sources(settings).fingerprint()
 
 
-def _is_class(folder: Folder) -> bool:
-    return bool(folder.images or folder.unreadable) and not (folder.folders or folder.tables)
+def _one_class_or_named(folder: Folder) -> Source:
+    """A single subfolder is a class, as in a test set, unless its files name several."""
+    one_class, flat = class_folders_source(folder), flat_folder_source(folder.pictured[0])
 
+    def read() -> Subsets:
+        try:
+            parts = flat.read()
+        except Unlabelled:
+            return one_class.read()
+        return parts if len(np.unique(np.asarray(parts["train"].labels))) > 1 else one_class.read()
 
-def _has_classes(folder: Folder) -> bool:
-    return all(len(sub.pictured) > 1 for sub in _split_folders(folder).values() or [folder])
-
-
-def _split_folders(folder: Folder) -> dict[str, Folder]:
-    """The train, validation and test subfolders, unless "train" is a class beside "bus"."""
-    roles = [(role_of(sub.name), sub) for sub in folder.folders]
-    splits = {role: sub for role, sub in roles if role}
-    others = [sub for sub in folder.pictured if not role_of(sub.name)]
-    if others and ("train" not in splits or _is_class(splits["train"])):
-        return {}
-    if len(splits) == 1 and (len(others) > 1 or "train" not in splits):
-        return {}
-    for role, sub in roles:
-        if role and splits[role] is not sub:
-            raise BadInput(f"Both {sub.path} and {splits[role].path} are named as {role} images.")
-    return splits
+    return Source(list(dict.fromkeys(one_class.files + flat.files)), read)
 
 
 def _with_roles(files: list[str]) -> list[str]:
@@ -203,7 +226,3 @@ def _by_role(sources: dict[str, Source], folder: Folder) -> Source:
         names = ", ".join(Path(path).name for path in paths)
         raise BadInput(f"{folder.path} has several datasets ({names}). Pass one of them.")
     return combined(roles)
-
-
-def _unlabelled(folder: Folder) -> Subsets:
-    raise Unlabelled(f"{folder.path} has images but no labels: it needs a folder for each class.")

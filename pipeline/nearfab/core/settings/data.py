@@ -24,7 +24,7 @@ class DataSettings(Section):
     test_share: Share | None = None
     """The share held out for testing when there are no test images. Default: 0.2, to 10,000."""
     validation_share: Share | None = None
-    """The share of the training images held out for validation. Default: about 0.1, to 5,000."""
+    """The share of the training images held out for validation. Default: 0.1-0.15, to 5,000."""
     size: tuple[PositiveInt, PositiveInt] | None = None
     """[height, width] to resize to. Default: unchanged up to 64x64 pixels, else about 32x32."""
     channels: Literal[1, 3] | None = None
@@ -37,6 +37,8 @@ class DataSettings(Section):
     """[height, width, channels] of one row of an array or table, where that is not evident."""
     label_column: str | int | None = None
     """A table's label column, by name or by position (0 is the first, -1 the last)."""
+    group_column: str | int | None = None
+    """A table's column, or an .npz's array, whose equal values stay on one side of a split."""
     classes: tuple[str, ...] | None = None
     """Class names in the order of the logits. Labels that are numbers index this list."""
 

@@ -1,6 +1,7 @@
 """The base of everything that users write by hand: settings, recipes, boards and plans."""
 
 import difflib
+import re
 import tomllib
 from pathlib import Path
 from typing import Any, Self
@@ -8,6 +9,12 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from nearfab.core.errors import BadInput
+
+MAX_TOML_CHARACTERS = 2**20
+MAX_TOML_DEPTH = 16
+_DEEP_KEY = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,99}+"|'[^'\n]{0,99}+')[ \t]*+){200}"""
+)
 
 
 class Section(BaseModel):
@@ -60,6 +67,27 @@ class Stored(Section):
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        with path.open(encoding="utf-8-sig") as file:
+            return parse_toml(file.read(MAX_TOML_CHARACTERS + 1))
     except (OSError, ValueError) as error:
         raise BadInput(f"Cannot read {path}: {error}") from None
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """Raises ValueError, also for text that is too long or too deeply nested to be ours."""
+    if len(text) > MAX_TOML_CHARACTERS:
+        raise ValueError(f"it is longer than the limit of {MAX_TOML_CHARACTERS:,} characters")
+    too_deep = ValueError(f"it is nested more than the limit of {MAX_TOML_DEPTH} levels deep")
+    if _DEEP_KEY.search(text):  # tomllib takes quadratic time and memory over a.b.c...
+        raise too_deep
+    try:
+        values = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    level: list[Any] = [values]
+    for _ in range(MAX_TOML_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [value for each in inner for value in each if isinstance(value, dict | list)]
+    if level:
+        raise too_deep
+    return values
