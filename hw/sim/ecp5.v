@@ -91,14 +91,17 @@ module DP16KD (
     dp16kd_port #(DATA_WIDTH_B) b (
         address_b, rows[address_b[13:5]], {18'b0, data_b}, read_b, written_b);
 
+    // In NORMAL mode, an output holds during a write.
     reg [35:0] out_a = 0, out_b = 0;
     always @(posedge CLKA) if (CEA) begin
         if (WEA) rows[address_a[13:5]] <= written_a;
-        out_a <= RSTA ? 0 : WEA && WRITEMODE_A == "WRITETHROUGH" ? data_a : read_a;
+        if (RSTA || !WEA || WRITEMODE_A != "NORMAL")
+            out_a <= RSTA ? 0 : WEA && WRITEMODE_A == "WRITETHROUGH" ? data_a : read_a;
     end
     always @(posedge CLKB) if (CEB) begin
         if (WEB) rows[address_b[13:5]] <= written_b;
-        out_b <= RSTB ? 0 : WEB && WRITEMODE_B == "WRITETHROUGH" ? data_b : read_b;
+        if (RSTB || !WEB || WRITEMODE_B != "NORMAL")
+            out_b <= RSTB ? 0 : WEB && WRITEMODE_B == "WRITETHROUGH" ? data_b : read_b;
     end
     // A 36-bit read takes the output pins of both ports.
     assign {DOA17, DOA16, DOA15, DOA14, DOA13, DOA12, DOA11, DOA10, DOA9, DOA8, DOA7, DOA6, DOA5,

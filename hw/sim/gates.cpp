@@ -2,8 +2,10 @@
 //
 // A node is evaluated only when an input of it has changed. While the serial line crawls, almost
 // nothing does, so this beats compiled code many times over, and needs no compiling per design.
+#include <cstring>
 #include <vector>
 
+#include "memory_pins.h"
 #include "uart.h"
 
 enum Kind : uint32_t { INPUT, LUT, MULTIPLY, READ, REGISTER, WRITE, PROBE };
@@ -14,7 +16,7 @@ struct Node {
     uint64_t value;  // A LUT's table, or where a memory starts.
     Kind kind;
     uint32_t first_net;
-    // MULTIPLY: the widths of a and b, and whether they are signed.
+    // INPUT: its width. MULTIPLY: the widths of a and b, and whether they are signed.
     // READ: the memory's depth. WRITE: that, the width of the address, and the bits to write.
     uint32_t a, b, c, d;
     uint32_t first_port, end_port;  // WRITE: its memory's nodes, in `ports`.
@@ -27,7 +29,10 @@ static uint64_t extended(uint64_t word, uint32_t width, bool is_signed) {
 }
 
 struct GateBoard : Board {
-    // Nodes 0 and 1 are rx and locked, and the last is tx.
+    // Nodes 0 and 1 are rx and locked, and the last is tx. With `memories`, nodes 2 and 3 are their
+    // data pins, and those before tx are the other fields of MemoryPins.
+    void *memories;
+    MemoriesCycle memories_cycle;
     std::vector<Node> nodes;
     // A net's sinks run from sinks[starts[net]]. Each is a node's number times 64, plus its bit.
     std::vector<uint32_t> starts, sinks, ports;
@@ -76,9 +81,7 @@ struct GateBoard : Board {
         for (uint32_t at = n.first_port; flips && at < n.end_port; at++) mark(ports[at]);
     }
 
-    bool cycle(bool rx, bool locked) override {
-        drive(nodes[0], rx);
-        drive(nodes[1], locked);
+    void settle() {
         for (size_t group = 0; group < stale_groups.size(); group++) {
             while (stale_groups[group]) {
                 uint32_t bit = __builtin_ctzll(stale_groups[group]), word = group * 64 + bit;
@@ -90,6 +93,26 @@ struct GateBoard : Board {
                 stale_groups[group] &= ~(1ull << bit);
             }
         }
+    }
+
+    // The data pins lead only to input registers, so no register is evaluated twice in a cycle.
+    void run_memories() {
+        constexpr size_t count = offsetof(MemoryPins, flash_data_in) / sizeof(uint32_t);
+        uint32_t outputs[count];
+        for (size_t at = 0; at < count; at++) outputs[at] = nodes.end()[at - count - 1].inputs;
+        MemoryPins pins;
+        memcpy(&pins, outputs, sizeof outputs);
+        memories_cycle(memories, &pins);
+        drive(nodes[2], low_bits(pins.flash_data_in, nodes[2].a));
+        drive(nodes[3], low_bits(pins.sdram_data_in, nodes[3].a));
+        settle();
+    }
+
+    bool cycle(bool rx, bool locked) override {
+        drive(nodes[0], rx);
+        drive(nodes[1], locked);
+        settle();
+        if (memories) run_memories();
         bool tx = nodes.back().inputs;
         for (const Node &port : writing) write(port);
         for (uint32_t node : flipping) drive(nodes[node], !nodes[node].outputs);
@@ -106,8 +129,9 @@ private:
 extern "C" Board *board_open(const Node *nodes, size_t node_count, const uint32_t *starts,
                              size_t start_count, const uint32_t *sinks, size_t sink_count,
                              const uint32_t *ports, size_t port_count, const uint64_t *memory,
-                             size_t word_count) {
+                             size_t word_count, void *memories, MemoriesCycle memories_cycle) {
     auto *board = new GateBoard;
+    board->memories = memories, board->memories_cycle = memories_cycle;
     board->nodes.assign(nodes, nodes + node_count);
     board->starts.assign(starts, starts + start_count);
     board->sinks.assign(sinks, sinks + sink_count);

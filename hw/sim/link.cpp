@@ -1,4 +1,4 @@
-// A simulated board: the link's Verilog, around a core from core_pins.cpp.
+// A simulated board: the link's Verilog, around a core from core_pins.cpp or store.cpp.
 #include <cstring>
 
 #include "core_pins.h"
@@ -30,6 +30,11 @@ struct LinkedBoard : Board {
         pins.rst = link.core_rst[0];
         pins.s_valid = link.core_s_axis_tvalid[0];
         pins.m_ready = link.core_m_axis_tready[0];
+#if PROGRAM
+        link.store_verdict[0] = pins.store_verdict;
+        link.store_identity[0] = pins.store_identity;
+        pins.store_rst = link.store_rst[0];
+#endif
         core_cycle(core, &pins);
         link.tick();
         return link.tx[0];

@@ -18,7 +18,7 @@ import serial
 from numpy.typing import NDArray
 
 from nearfab.board import protocol
-from nearfab.board.protocol import DeviceInfo, Kind, Packet
+from nearfab.board.protocol import DeviceInfo, Kind, Packet, Weights
 from nearfab.core.errors import BadInput, NearfabError
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,18 @@ _SILENCES_PER_TIMEOUT = 8
 _MAX_IN_FLIGHT = protocol.NUMBERS - 1
 # Unread replies wait in the bridge and in the operating system, which hold about this much.
 _REPLY_BYTES_IN_FLIGHT = 4096
+# A flash that is full of weights takes under 10 s at the slowest clock.
+_LOADING_SECONDS = 20
+_REWRITE = "Write this design's weights.bin to the flash, as `nearfab flash` does."
+_WEIGHTS_FAULTS: dict[int, str] = {
+    Weights.LOADING: f"The board is still loading its weights after {_LOADING_SECONDS} s: its "
+    "flash does not answer. Switch it off and on.",
+    Weights.MISSING: f"The weights are missing from the board's flash. {_REWRITE}",
+    Weights.FOREIGN: f"The weights in the board's flash are for another engine. {_REWRITE}",
+    Weights.DAMAGED: f"The weights in the board's flash are damaged. {_REWRITE}",
+    Weights.BAD_COPY: "The weights in the flash are whole, but their copy in the SDRAM is damaged. "
+    "Check the board file's [sdram], and try a lower device.max_clock_mhz.",
+}
 
 
 class DeviceError(NearfabError):
@@ -36,6 +48,10 @@ class DeviceError(NearfabError):
 
 class WrongDesign(DeviceError):
     """The board answers, but it runs another bitstream."""
+
+
+class BadWeights(DeviceError):
+    """The board runs this bitstream, but its weights are missing, damaged or another model's."""
 
 
 class _Fault(Exception):
@@ -60,8 +76,12 @@ class SerialPipe:
     def __init__(self, port: str, baud: int, write_timeout: float) -> None:
         try:
             self._port = serial.Serial(
-                port, baud, timeout=0.02, write_timeout=write_timeout, exclusive=True
+                None, baud, timeout=0.02, write_timeout=write_timeout, exclusive=True
             )
+            # Some boards wire these two to the FPGA, or to the reset of a chip beside it.
+            self._port.dtr = self._port.rts = False
+            self._port.port = port
+            self._port.open()
         except (OSError, ValueError) as error:
             raise BadInput(f"Cannot open {port} at {baud} baud: {error}") from None
         # FTDI bridges otherwise sit on a short reply for 16 ms. Only Linux has this call.
@@ -99,8 +119,9 @@ class Counters:
 
 
 class Device:
-    """A board that runs the design in `info`; any other is refused.
+    """A board that runs the design in `info`, with its weights; any other is refused.
 
+    It waits for a board that is still loading its weights.
     After a fault it resets the link and repeats what is unanswered. It raises DeviceError when
     there has been no answer for `timeout` seconds, beyond the time that the data itself needs.
     """
@@ -111,6 +132,7 @@ class Device:
         """What it has recovered from, oldest first."""
         self._tag = secrets.randbelow(protocol.NUMBERS)
         self._session: _Session | None = None
+        self._loading_seen = pipe.now()
         try:
             self._session = self._retrying(self._identify, self._patience())
         except BaseException:
@@ -169,14 +191,25 @@ class Device:
 
         def measure() -> int:
             self._session = None
-            return _Session(self.pipe, self.info, patience, Packet(Kind.BURST, frames)).cycles
+            session = _Session(self.pipe, self.info, patience, Packet(Kind.BURST, frames))
+            if session.is_loading:
+                self._identify()
+                raise _Fault("it was reset")
+            return session.cycles
 
         return self._retrying(measure, patience)
 
     def _identify(self) -> "_Session":
-        # A new tag tells this reply from a late one to an earlier request.
-        self._tag = (self._tag + 1) % protocol.NUMBERS
-        return _Session(self.pipe, self.info, self._patience(), Packet(Kind.IDENTIFY, self._tag))
+        deadline = self.pipe.now() + _LOADING_SECONDS
+        while self.pipe.now() < deadline:
+            # A new tag tells this reply from a late one to an earlier request.
+            self._tag = (self._tag + 1) % protocol.NUMBERS
+            request = Packet(Kind.IDENTIFY, self._tag)
+            session = _Session(self.pipe, self.info, self._patience(), request)
+            if not session.is_loading:
+                return session
+            self._loading_seen = self.pipe.now()
+        raise BadWeights(_WEIGHTS_FAULTS[Weights.LOADING])
 
     def _patience(self, frames: int = 1) -> float:
         """How long to wait for one reply."""
@@ -186,7 +219,7 @@ class Device:
         self, attempt: Callable[[], T], patience: float, fault: _Fault | None = None
     ) -> T:
         # One wait may have come before this, and a last attempt may wait twice.
-        last_start = self.pipe.now() + (_SILENCES_PER_TIMEOUT - 3) * patience
+        start, allowed = self.pipe.now(), (_SILENCES_PER_TIMEOUT - 3) * patience
         while True:
             if fault:
                 self.faults.append(str(fault))
@@ -195,7 +228,7 @@ class Device:
                 return attempt()
             except _Fault as error:
                 fault = error
-                if self.pipe.now() > last_start:
+                if self.pipe.now() > max(start, self._loading_seen) + allowed:
                     raise DeviceError(f"The board is not working: {fault}.") from None
 
     def _samples(self, images: NDArray[Any]) -> NDArray[Any]:
@@ -227,6 +260,16 @@ def transit_seconds(info: DeviceInfo, frames: int = 1) -> float:
     return wire_bytes * protocol.BITS_PER_BYTE / info.baud + core_seconds
 
 
+def _check_weights(info: DeviceInfo, identity: str, state: int) -> None:
+    if state != Weights.READY:
+        raise BadWeights(_WEIGHTS_FAULTS.get(state, f"The weights are in unknown state {state}."))
+    if identity != info.weights:
+        raise BadWeights(
+            f"The board has the weights of another model: {identity}, not {info.weights}. "
+            + _REWRITE
+        )
+
+
 class _Session:
     """The link from one reset until its first fault."""
 
@@ -242,7 +285,11 @@ class _Session:
             raise WrongDesign(
                 f"The board runs design {design}, not {info.design}. Load this design's bitstream."
             )
-        self.cycles = int.from_bytes(status[protocol.DESIGN_BYTES :], "little")
+        cycles = status[protocol.DESIGN_BYTES : protocol.STATUS_BYTES]
+        self.cycles = int.from_bytes(cycles, "little")
+        self.is_loading = bool(info.weights) and status[-1] == Weights.LOADING
+        if info.weights and not self.is_loading:
+            _check_weights(info, status[protocol.STATUS_BYTES : -1].hex(), status[-1])
         # Bytes since the reset: sent, and known to have left the device's buffer.
         self._sent = self._taken = len(request)
         self._credited = 0
@@ -312,7 +359,10 @@ class _Session:
             data = self._pipe.read()
             heard |= bool(data)
             for reply in filter(None, self._packets(data)):
-                fits = len(reply.payload) == protocol.DESIGN_BYTES + protocol.TIMER_BYTES
+                # The status of another design may have another length.
+                ours = reply.payload.hex().startswith(self._info.design)
+                size = len(reply.payload)
+                fits = size == self._info.status_bytes if ours else size >= protocol.STATUS_BYTES
                 if fits and (reply.kind, reply.number) == (control.kind, control.number):
                     return reply.payload
         if heard:

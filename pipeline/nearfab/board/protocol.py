@@ -16,6 +16,7 @@ from nearfab.core.errors import BadInput
 
 FORMAT = 1
 DEVICE_FILE = "device.json"
+WEIGHTS_FILE = "weights.bin"
 
 # Four neighbours, so that gateware tests six bits; and far from the greys of flat backgrounds.
 END = 0xD4
@@ -32,6 +33,10 @@ NUMBERS = 1 << NUMBER_BITS
 DESIGN_BYTES = 8
 TIMER_BYTES = 4
 CREDITS_PER_BUFFER = 16
+IDENTITY_BYTES = 4
+STATUS_BYTES = DESIGN_BYTES + TIMER_BYTES
+WEIGHTS_STATUS_BYTES = IDENTITY_BYTES + 1
+"""What a design that loads its weights adds to its status: their identity, and their state."""
 
 # 0xFF has one falling edge, so a receiver that has lost the byte boundaries finds them again.
 RESTART = bytes([0xFF, 0xFF, RESET])
@@ -49,6 +54,17 @@ class Kind(IntEnum):
     IMAGE = 0
     IDENTIFY = 2
     BURST = 3
+
+
+class Weights(IntEnum):
+    """What a device made of the weights in its flash."""
+
+    LOADING = 0
+    READY = 1
+    MISSING = 2
+    FOREIGN = 3
+    DAMAGED = 4
+    BAD_COPY = 5
 
 
 @dataclass(frozen=True)
@@ -90,6 +106,12 @@ class DeviceInfo:
     logit_exponent: int
     latency_cycles: int = 0
     """Lengthens the driver's timeout for a slow core. 0 is unknown."""
+    weights: str | None = None
+    """The identity of weights.bin, in hexadecimal. None if the weights are in the bitstream."""
+
+    @property
+    def status_bytes(self) -> int:
+        return STATUS_BYTES + WEIGHTS_STATUS_BYTES * bool(self.weights)
 
     @property
     def image_bytes(self) -> int:
@@ -111,7 +133,9 @@ class DeviceInfo:
         return self.baud / BITS_PER_BYTE / packet
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self), indent=2) + "\n")
+        # The driver of 0.2.0 refuses a key that it does not know.
+        values = {key: value for key, value in asdict(self).items() if value is not None}
+        path.write_text(json.dumps(values, indent=2) + "\n")
 
     @classmethod
     def load(cls, path: Path) -> Self:

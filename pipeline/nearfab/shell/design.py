@@ -1,32 +1,46 @@
-"""The sources of a whole board design: the compiled core, the link, and a PLL around them."""
+"""The sources of a whole board design: the compiled core, the link, and a PLL around them.
+
+A core whose program is not in the bitstream also gets a weight store, and weights.bin.
+"""
 
 import hashlib
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from amaranth import Const, Instance, Module, Signal
+from amaranth import Const, Instance, IOPort, Module, Shape, Signal, Value
 from amaranth.back import rtlil
+from amaranth.lib import wiring
 
 from nearfab.board import protocol
+from nearfab.board.protocol import WEIGHTS_FILE
 from nearfab.core.board import Board
-from nearfab.core.errors import BadInput
+from nearfab.core.errors import BadInput, DoesNotFit
 from nearfab.core.ports import (
     CORE_MODULE,
     CORE_PORTS,
     CORE_VERILOG,
     LINK_MODULE,
     LINK_VERILOG,
+    RESIDENT_PROGRAM,
+    STREAMED_PROGRAM,
     CorePorts,
 )
 from nearfab.core.settings.device import DeviceSettings
 from nearfab.shell import baud
 from nearfab.shell.link.link import Link, LinkSpec
+from nearfab.shell.store import image
+from nearfab.shell.store.pads import connect_memories
+from nearfab.shell.store.store import Store, StoreSpec
+from nearfab.sim.store import STORE_MODULE
 from nearfab.toolchain import tools
 from nearfab.toolchain.families import Family, family_of
 from nearfab.toolchain.families.base import OpenFamily
 
 SOURCES = (CORE_VERILOG, LINK_VERILOG, "top.v")
+# For the link, when the core leaves it no single-port RAM: four of an UltraPlus's block RAMs.
+_BUFFER_BESIDE_SPRAM = 2048
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,9 @@ class Design:
     planned: baud.Timing
     """What the sources say, until routing shows what the clock can be."""
     latency_cycles: int
+    store: StoreSpec | None = None
+    weights: bytes = b""
+    """The identity of weights.bin, if there is a store."""
 
     def save_info(self, timing: baud.Timing) -> protocol.DeviceInfo:
         info = protocol.DeviceInfo(
@@ -47,6 +64,7 @@ class Design:
             clock_mhz=timing.pll.mhz,
             buffer_bytes=self.spec.buffer_bytes,
             latency_cycles=self.latency_cycles,
+            weights=self.weights.hex() or None,
             **self.spec.ports.model_dump(include=set(protocol.DeviceInfo.__annotations__)),
         )
         info.save(self.folder / protocol.DEVICE_FILE)
@@ -62,37 +80,86 @@ def write_design(
 ) -> Design:
     """Fills `folder` with Verilog, constraints and device.json: enough to simulate or to build."""
     family = family_of(board)
+    core, description = _compiled(rtl, CORE_VERILOG), _compiled(rtl, CORE_PORTS)
+    ports = CorePorts.model_validate_json(description)
     timings = baud.timings(family, settings or DeviceSettings())
+    buffer_bytes, spram = family.link.buffer_bytes, board.chip.sprams > 0
+    store, weights = None, b""
+    if ports.program:
+        store = StoreSpec.of(board, ports.program)
+        timings = _suited_to(store, timings)
+        if ports.program.in_spram:
+            buffer_bytes, spram = min(buffer_bytes, _BUFFER_BESIDE_SPRAM), False
+        # One bitstream serves every program, whatever its logits mean.
+        engine = ports.model_dump_json(exclude={"classes", "logit_exponent"})
+        description = image.MAGIC + engine.encode()
     planned = baud.fastest(timings, board.chip.clock_mhz) or timings[0]
-    try:
-        core, ports = (rtl / CORE_VERILOG).read_bytes(), (rtl / CORE_PORTS).read_bytes()
-    except OSError as error:
-        raise BadInput(f"{rtl} holds no compiled core: {error}") from None
-    buffer_bytes = family.link.buffer_bytes
-    digest = hashlib.sha256(b"%d %d " % (protocol.FORMAT, buffer_bytes) + ports + core).digest()
-    spec = LinkSpec(
-        CorePorts.model_validate_json(ports),
-        digest[: protocol.DESIGN_BYTES],
-        planned.step_bits,
-        buffer_bytes,
-        board.chip.sprams > 0,
-    )
+    digest = hashlib.sha256(b"%d %d " % (protocol.FORMAT, buffer_bytes) + description + core)
+    hashed = digest.digest()[: protocol.DESIGN_BYTES]
+    spec = LinkSpec(ports, hashed, planned.step_bits, buffer_bytes, spram)
+    if store:
+        weights = _weights(rtl, spec, store)
+
     folder.mkdir(parents=True, exist_ok=True)
     if not folder.samefile(rtl):
         shutil.copyfile(rtl / CORE_VERILOG, folder / CORE_VERILOG)
-    (folder / family.constraints_file).write_text("\n".join(family.constraints()) + "\n")
-    design = Design(folder, family, spec, timings, planned, latency_cycles)
+    (folder / WEIGHTS_FILE).unlink(missing_ok=True)
+    if weights:
+        (folder / WEIGHTS_FILE).write_bytes(weights)
+    constraints = family.constraints(store.memories if store else ())
+    (folder / family.constraints_file).write_text("\n".join(constraints) + "\n")
+    identity = image.identity(weights)
+    design = Design(folder, family, spec, timings, planned, latency_cycles, store, identity)
     write_verilog(design, planned)
     design.save_info(planned)
     return design
 
 
+def _compiled(rtl: Path, name: str) -> bytes:
+    try:
+        return (rtl / name).read_bytes()
+    except OSError as error:
+        raise BadInput(f"{rtl} holds no compiled core: {error}") from None
+
+
+def _suited_to(store: StoreSpec, timings: list[baud.Timing]) -> list[baud.Timing]:
+    slowest, fastest = store.clocks_mhz
+    if suited := [timing for timing in timings if slowest <= timing.pll.mhz <= fastest]:
+        return suited
+    raise BadInput(
+        f"The board's memories need a clock from {slowest:.1f} to {fastest:g} MHz, and the "
+        "settings allow none. Raise device.max_clock_mhz, or lower device.baud."
+    )
+
+
+def _weights(rtl: Path, link: LinkSpec, store: StoreSpec) -> bytes:
+    resident, streamed = (_compiled(rtl, name) for name in (RESIDENT_PROGRAM, STREAMED_PROGRAM))
+    word = store.program.word_bytes
+    whole = len(resident) % word == len(streamed) % word == 0
+    if not (whole and 0 < len(resident) <= word * store.program.resident_words):
+        raise BadInput(f"The program in {rtl} does not suit the core beside it. Compile it again.")
+    weights = image.weights_image(link.design, link.ports, resident, streamed)
+    if len(weights) > store.flash_bytes:
+        raise DoesNotFit(
+            f"The weights take {len(weights):,} bytes, and the flash has room for "
+            f"{store.flash_bytes:,}."
+        )
+    if store.sdram and len(streamed) > store.sdram.bytes:
+        raise DoesNotFit(
+            f"The weights take {len(streamed):,} bytes of SDRAM, of {store.sdram.bytes:,}."
+        )
+    return weights
+
+
 def write_verilog(design: Design, timing: baud.Timing) -> None:
-    link = Link(design.spec)
+    """The store's module shares the link's file."""
+    link, store = Link(design.spec), design.store and Store(design.store)
     modules = {
         LINK_VERILOG: rtlil.convert(link, name=LINK_MODULE, emit_src=False),
-        "top.v": _top(design.family, link, timing),
+        "top.v": _top(design, link, store, timing),
     }
+    if store:
+        modules["store.v"] = rtlil.convert(store, name=STORE_MODULE, emit_src=False)
     script = []
     for name, text in modules.items():
         script += [f"read_rtlil <<rtlil\n{text}\nrtlil", "proc -norom", "flatten"]
@@ -101,36 +168,60 @@ def write_verilog(design: Design, timing: baud.Timing) -> None:
             script += ['setattr -set fsm_encoding "one-hot" w:*fsm_state']
         script += ["attrmap -modattr -remove top", f"write_verilog {name}", "design -reset"]
     tools.yosys(script, design.folder, "sources")
-    for name in ("sources.ys", "sources.log"):
-        (design.folder / name).unlink()
+    if store:
+        with (design.folder / LINK_VERILOG).open("a") as file:
+            file.write((design.folder / "store.v").read_text())
+    for name in ("sources.ys", "sources.log", "store.v"):
+        (design.folder / name).unlink(missing_ok=True)
 
 
-def _top(family: Family, link: Link, timing: baud.Timing) -> str:
+def _top(design: Design, link: Link, store: Store | None, timing: baud.Timing) -> str:
     m = Module()
+    family, spec = design.family, design.store
     pins = {port: Signal(name=port) for port in family.pins.by_port}
-    members = link.signature.members
-    nets = {name: Signal(member.shape, name=name) for name, member in members.items()}
-    nets |= {port: pins[port] for port in ("rx", "tx")}
-    m.submodules.clock = family.pll_cell(
-        timing.pll, pins["oscillator"], nets["clk"], nets["locked"]
-    )
+    ports = family.board.ports(spec.memories if spec else ())
+    pads = {port: IOPort(1, name=port) for port in ports if port not in pins}
+    nets = _nets(link) | {port: pins[port] for port in ("rx", "tx")}
+    clocks = (timing.pll, pins["oscillator"], nets["clk"], nets["locked"])
+    if "sdram_clock" in pads:
+        m.submodules.clock = family.pll_cell_with_sdram(*clocks, pads["sdram_clock"])
+    else:
+        m.submodules.clock = family.pll_cell(*clocks)
     m.d.comb += nets["step"].eq(family.baud_step(m, Const(timing.step, timing.step_bits)))
     m.d.comb += [pin.eq(1) for port, pin in pins.items() if port.startswith("high")]
     lit = {"life_led": nets["life"], "activity_led": nets["activity"]}
     family.drive_leds(m, {port: (pins[port], lit[port]) for port in lit if port in pins})
 
-    inputs = {name for name, member in members.items() if member.flow.name == "In"}
-    m.submodules.link = Instance(
-        LINK_MODULE, *(("i" if name in inputs else "o", name, net) for name, net in nets.items())
-    )
+    m.submodules.link = Instance(LINK_MODULE, *_connections(link, nets))
+    to_core = _connections(link, nets)
+    if spec and store:
+        engine = int.from_bytes(design.spec.design[: image.UNIT_BYTES], "little")
+        shared = {name: nets[name] for name in ("clk", "core_rst")}
+        shared |= {name: nets[f"store_{name}"] for name in ("rst", "verdict", "identity")}
+        store_nets = _nets(store) | shared | {"engine": Const(engine, len(store.engine))}
+        m.submodules.store = Instance(STORE_MODULE, *_connections(store, store_nets))
+        to_core += [each for each in _connections(store, store_nets) if each[1] not in shared]
+        connect_memories(m, spec, store_nets, pads)
     m.submodules.core = Instance(
         CORE_MODULE,
         *(
-            ("o" if name in inputs else "i", name.removeprefix("core_"), net)
-            for name, net in nets.items()
+            ("o" if direction == "i" else "i", name.removeprefix("core_"), net)
+            for direction, name, net in to_core
             if name.startswith("core_")
         ),
         i_clk=nets["clk"],
         i_s_axis_tlast=Const(0),
     )
-    return rtlil.convert(m, name="top", ports=list(pins.values()), emit_src=False)
+    return rtlil.convert(m, name="top", ports=[*pins.values(), *pads.values()], emit_src=False)
+
+
+def _nets(component: wiring.Component) -> dict[str, Value]:
+    members = component.signature.members
+    return {name: Signal(Shape.cast(members[name].shape), name=name) for name in members}
+
+
+def _connections(
+    component: wiring.Component, nets: Mapping[str, Value]
+) -> list[tuple[str, str, Value]]:
+    members = component.signature.members
+    return [("i" if members[name].flow == wiring.In else "o", name, nets[name]) for name in members]

@@ -1,4 +1,4 @@
-"""A simulated board, seen only through its UART's pins."""
+"""A simulated board, seen only through its UART's pins, with its memories at theirs."""
 
 import ctypes
 import math
@@ -12,6 +12,8 @@ from nearfab.board.protocol import DEVICE_FILE, DeviceInfo, baud_step
 from nearfab.core.files import HW
 from nearfab.core.ports import CORE_MODULE, CORE_VERILOG, LINK_MODULE, LINK_VERILOG
 from nearfab.sim import compiled
+from nearfab.sim.memories import Memories
+from nearfab.sim.store import STORE_MODULE, open_store
 
 SIM = HW / "sim"
 # Simulated seconds. Nothing is late in a simulation, so there is no need to wait long.
@@ -26,8 +28,10 @@ class SimulatedBoard:
     poll_seconds = 1e-3
     """The host hears from the board this often, as it does through an FTDI bridge at its best."""
 
-    def __init__(self, library: ctypes.CDLL, handle: int, info: DeviceInfo) -> None:
-        self.info = info
+    def __init__(
+        self, library: ctypes.CDLL, handle: int, info: DeviceInfo, memories: Memories | None = None
+    ) -> None:
+        self.info, self.memories = info, memories
         self._library, self._handle, self._cycles = library, c_void_p(handle), 0
         library.board_run.restype = c_size_t
         weakref.finalize(self, library.board_close, self._handle)
@@ -36,16 +40,32 @@ class SimulatedBoard:
         self._run(_START_UP_CYCLES)
 
     @classmethod
-    def from_verilog(cls, folder: Path) -> Self:
-        """The link and the core in a bitstream folder, at the bitstream's clock and baud rate."""
-        info, link_verilog = DeviceInfo.load(folder / DEVICE_FILE), folder / LINK_VERILOG
-        core = compiled.load([folder / CORE_VERILOG], CORE_MODULE, SIM / "core_pins.cpp")
-        link = compiled.load([link_verilog, SIM / "spram.v"], LINK_MODULE, SIM / "link.cpp")
+    def from_verilog(cls, folder: Path, memories: Memories | None = None) -> Self:
+        """The design in a bitstream folder, at the bitstream's clock and baud rate.
+
+        One that loads its weights needs `memories`.
+        """
+        info = DeviceInfo.load(folder / DEVICE_FILE)
+        found = re.finditer(
+            r"^module (\w+).*?^endmodule", (folder / LINK_VERILOG).read_text(), re.M | re.S
+        )
+        modules = {module[1]: module[0] for module in found}
+        defines = {"PROGRAM": int(bool(info.weights))}
+        core = compiled.load([folder / CORE_VERILOG], CORE_MODULE, SIM / "core_pins.cpp", defines)
+        link_sources = [modules[LINK_MODULE], SIM / "spram.v"]
+        link = compiled.load(link_sources, LINK_MODULE, SIM / "link.cpp", defines)
         core.core_open.restype = link.board_open.restype = c_void_p
-        step, _ = baud_step_of(folder)
         state = c_void_p(core.core_open())
-        board = cls(link, link.board_open(state, core.core_cycle, c_uint32(step)), info)
-        weakref.finalize(board, core.core_close, state)
+        inner, closings = (state, core.core_cycle), [(core.core_close, state)]
+        if info.weights:
+            assert memories is not None
+            store, state = open_store(modules[STORE_MODULE], info, memories, *inner)
+            inner = (state, store.store_cycle)
+            closings.append((store.store_close, state))
+        step, _ = baud_step_of(folder)
+        board = cls(link, link.board_open(*inner, c_uint32(step)), info, memories)
+        for close, handle in closings:
+            weakref.finalize(board, close, handle)
         return board
 
     def set_host_baud(self, baud: float) -> None:
@@ -72,7 +92,10 @@ class SimulatedBoard:
 
     def _run(self, cycles: int, locked: bool = True) -> int:
         self._cycles += cycles
-        return self._library.board_run(self._handle, c_uint64(cycles), c_bool(locked))
+        waiting = self._library.board_run(self._handle, c_uint64(cycles), c_bool(locked))
+        if self.memories:
+            self.memories.check()
+        return waiting
 
 
 def baud_step_of(folder: Path) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from nearfab.board.protocol import DEVICE_FILE
 from nearfab.core.board import Board
 from nearfab.sim import gate_level
 from nearfab.sim.board import TIMEOUT, SimulatedBoard
+from nearfab.sim.memories import Memories
 
 
 def open_device(
@@ -21,5 +22,5 @@ def open_device(
 
 def simulate(folder: Path, board: Board, level: str) -> SimulatedBoard:
     if level == "rtl":
-        return SimulatedBoard.from_verilog(folder)
+        return SimulatedBoard.from_verilog(folder, Memories.for_design(folder, board))
     return gate_level.simulate(folder, board)

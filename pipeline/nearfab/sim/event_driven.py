@@ -13,6 +13,7 @@ import numpy as np
 from nearfab.core.errors import GateFailed
 from nearfab.core.files import HW
 from nearfab.sim import native
+from nearfab.sim.memories import Memories
 from nearfab.sim.netlist_cpp import Bit, Bits, Json, numbers, ones_at_start, ports_of
 
 FLATTEN = [
@@ -60,16 +61,24 @@ class _Node:
     memory_ports: list["_Node"] = field(default_factory=list)
 
 
-def open_board(module: Json, clock: Bits, locked: Bit) -> tuple[ctypes.CDLL, int]:
+def open_board(
+    module: Json, clock: Bits, locked: Bit, memories: Memories | None, memory_pins: dict[str, Bits]
+) -> tuple[ctypes.CDLL, int]:
     """The library and handle for a SimulatedBoard. `clock` has the nets that carry the clock."""
     netlist = _Netlist(module, clock)
     rx, tx = (module["ports"][name]["bits"] for name in ("rx", "tx"))
-    inputs = [_Node(_Kind.INPUT, [], rx), _Node(_Kind.INPUT, [], [locked])]
-    arrays = netlist.arrays([*inputs, *netlist.ordered(), _Node(_Kind.PROBE, tx, [])])
+    *outputs, flash_data, sdram_data = memory_pins.values()
+    inputs = [
+        _Node(_Kind.INPUT, [], bits, settings=(len(bits),))
+        for bits in (rx, [locked], flash_data, sdram_data)
+    ]
+    probes = [_Node(_Kind.PROBE, bits, []) for bits in (*outputs, tx)]
+    arrays = netlist.arrays([*inputs, *netlist.ordered(), *probes])
     library = ctypes.CDLL(str(native.library(HW / "sim" / "gates.cpp", ["-O2"])))
     library.board_open.restype = ctypes.c_void_p
     pairs = [(ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(len(array))) for array in arrays]
-    return library, library.board_open(*(argument for pair in pairs for argument in pair))
+    arguments = [argument for pair in pairs for argument in pair]
+    return library, library.board_open(*arguments, *(memories.cycle if memories else (None, None)))
 
 
 class _Netlist:

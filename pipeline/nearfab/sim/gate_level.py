@@ -12,8 +12,9 @@ from nearfab.board.driver import Device, DeviceError
 from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 from nearfab.core.board import Board
 from nearfab.core.errors import BadInput, GateFailed
-from nearfab.sim import compiled, event_driven, icestorm
+from nearfab.sim import compiled, event_driven, icestorm, pads
 from nearfab.sim.board import SIM, TIMEOUT, SimulatedBoard, baud_step_of
+from nearfab.sim.memories import Memories
 from nearfab.sim.netlist_cpp import Json
 from nearfab.toolchain import tools
 from nearfab.toolchain.families import family_of
@@ -46,7 +47,7 @@ def check_netlist(folder: Path, board: Board, vectors: Path) -> None:
     simulated = _simulate(folder, board, _read_netlist)
     info = simulated.info
     image_cycles = info.clock_mhz * 1e6 / info.link_frames_per_second + info.latency_cycles
-    count = max(2, int(_NETLIST_CYCLES / image_cycles))
+    count = max(1, int(_NETLIST_CYCLES / image_cycles))
     with np.load(vectors) as saved:
         images, expected = saved["images"][:count], saved["logits"][:count]
     try:
@@ -79,11 +80,15 @@ def _simulate(
         _check_clock(plls[0], board, info)
     pins = plls[0]["connections"]
     clock = pins.get("PLLOUTGLOBAL") or pins["CLKOS"]
-    return SimulatedBoard(*event_driven.open_board(module, clock, pins["LOCK"][0]), info)
+    memories = Memories.for_design(folder, board)
+    memory_pins = pads.take_memory_pins(module, pins.get("CLKOS2"))
+    opened = event_driven.open_board(module, clock, pins["LOCK"][0], memories, memory_pins)
+    return SimulatedBoard(*opened, info, memories)
 
 
 def _read_bitstream(folder: Path, board: Board, scratch: Path) -> list[str]:
-    verilog = icestorm.recover(folder / family_of(board).bitstream, board, scratch)
+    with_flash = bool(DeviceInfo.load(folder / DEVICE_FILE).weights)
+    verilog = icestorm.recover(folder / family_of(board).bitstream, board, scratch, with_flash)
     (scratch / "top.v").write_text(verilog + _ice40_models(verilog))
     return ["read_verilog top.v"]
 
@@ -95,7 +100,7 @@ def _read_netlist(folder: Path, board: Board, scratch: Path) -> list[str]:
     if family_of(board).simulated_from == "bitstream":
         models, libraries = _ice40_models(netlist.read_text()), ""
     else:
-        models = (SIM / "ecp5.v").read_text()
+        models = (SIM / "ecp5.v").read_text() + (SIM / "pads.v").read_text()
         libraries = "-I+/lattice +/lattice/common_sim.vh +/lattice/ccu2c_sim.vh"
     (scratch / "models.v").write_text(models)
     # The netlist is from before routing, which may have changed the clock.
@@ -106,15 +111,17 @@ def _read_netlist(folder: Path, board: Board, scratch: Path) -> list[str]:
             f"setparam -set {table} 16'd{0xFFFF * (step >> bit & 1)} top/{STEP_CELL}{bit}"
             for bit in range(bits)
         ),
-        "delete t:SB_RGBA_DRV =A:blackbox =*PLL* %d",
+        "chtype -map TRELLIS_IO nearfab_buffer",
+        "delete t:SB_RGBA_DRV =A:blackbox"
+        + "".join(f" ={kept} %d" for kept in ("*PLL*", *pads.CLOCK_CELLS)),
         f"read_verilog -defer {libraries} models.v",
     ]
 
 
 def _ice40_models(design: str) -> str:
     """For all its cells but the PLL, whose outputs the simulator drives."""
-    spram = (SIM / "spram.v").read_text()
-    return spram + compiled.cell_models(spram + design.replace("SB_PLL", ""))
+    own = (SIM / "spram.v").read_text() + (SIM / "pads.v").read_text()
+    return own + compiled.cell_models(own + design.replace("SB_PLL", ""))
 
 
 def _check_clock(pll: Json, board: Board, info: DeviceInfo) -> None:

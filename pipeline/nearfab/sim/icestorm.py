@@ -20,6 +20,11 @@ ADVICE = (
     "https://github.com/YosysHQ/icestorm."
 )
 _OUTPUTS = ("O", "CO", "DATAOUT")
+_TRISTATE = re.compile(r"assign (?P<pin>\w+) = (?P<drive>\w+) \? (?P<level>\w+) : 1'bz;")
+_DOUBLE_RATE = re.compile(
+    r"always @\(negedge (\w+)\) (\w+) <= (?P<late>\w+);\nwire (\w+);\n"
+    r"assign \4 = \1 \? (?P<level>\w+) : \2;\nassign (?P<pin>\w+) = \4;"
+)
 # For a UP5K's SB_PLL40_CORE, icebox_vlog asks its tables for a bit by a name that they lack.
 _RUN_SCRIPT = """
 import os, runpy, sys
@@ -32,11 +37,15 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def recover(bitstream: Path, board: Board, folder: Path) -> str:
-    """A module `top` with ports rx and tx. Only the bitstream and the board's pins go into it."""
+def recover(bitstream: Path, board: Board, folder: Path, with_flash: bool = False) -> str:
+    """A module `top` with ports rx and tx, and the flash's if asked for.
+
+    Only the bitstream and the board's pins go into it.
+    """
     unpack, to_verilog = (tools.find_program(name, ADVICE) for name in ("iceunpack", "icebox_vlog"))
-    pins, _ = board.wiring()
-    (folder / "top.pcf").write_text(f"set_io rx {pins.rx}\nset_io tx {pins.tx}\n")
+    pins = board.ports(["flash"] if with_flash else [])
+    named = [port for port in pins if port in ("rx", "tx") or port.startswith("flash")]
+    (folder / "top.pcf").write_text("".join(f"set_io {port} {pins[port]}\n" for port in named))
     try:
         tools.run_logged("iceunpack", [unpack, str(bitstream.absolute()), "top.asc"], folder, "log")
     except tools.ToolFailed as failure:
@@ -57,9 +66,24 @@ def recover(bitstream: Path, board: Board, folder: Path) -> str:
     verilog = re.sub(r"^//.*\n", "", verilog[verilog.index("module top") :], flags=re.M)
     header, _, body = verilog.partition(";")
     ports = re.findall(r"(input|output|inout) (\w+)", header)
-    declarations = "".join(f"{direction} {name};\n" for direction, name in ports)
+    body, padded = _with_pads(body)
+    declarations = "".join(
+        f"{'inout' if name in padded else direction} {name};\n" for direction, name in ports
+    )
     body = body.replace("endmodule", "\n".join([*cells, "endmodule"]))
     return f"module top({', '.join(name for _, name in ports)});\n{declarations}{body}"
+
+
+def _with_pads(body: str) -> tuple[str, set[str]]:
+    """Turns the double-rate and tristate outputs into pads (hw/sim/pads.v), and names them."""
+    padded = set()
+
+    def pad(found: re.Match[str]) -> str:
+        pins = {"late": found["level"], "drive": "1'b1"} | found.groupdict()
+        padded.add(pins["pin"])
+        return "nearfab_pad {pin}_pad({pin}, {level}, {late}, {drive});".format_map(pins)
+
+    return _TRISTATE.sub(pad, _DOUBLE_RATE.sub(pad, body)), padded
 
 
 def _icebox(script: Path) -> Any:

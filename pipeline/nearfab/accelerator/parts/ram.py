@@ -105,34 +105,49 @@ class CyclicStream(wiring.Component):
 
     def elaborate(self, platform: None) -> Module:
         m = Module()
+        if self._ram is None:
+            self._in_spram(m)
+        else:
+            self._in_block_ram(m, self._ram)
+        return m
+
+    def _in_spram(self, m: Module) -> None:
+        """One address serves loading and reading, so it goes back only as `restart` ends."""
+        address = Signal(range(self._depth))
+        final = Signal.like(address, reset_less=True)
+        write, restarted = self.load.valid, Signal(init=1)
+        free = ~self.o.valid | self.o.ready
+        read = free & ~restarted
+        m.d.sync += restarted.eq(self.restart)
+        with m.If(write):
+            m.d.sync += final.eq(address)
+        with m.If(Mux(restarted, write | ~self.restart, free)):
+            wraps = Mux(restarted, ~self.restart, address == final)
+            m.d.sync += address.eq(Mux(wraps, 0, address + 1))
+        m.d.comb += self.o.payload.eq(spram(m, address, self.load.payload, write, read | write))
+        m.d.sync += self.o.valid.eq(~self.restart & ~restarted)
+
+    def _in_block_ram(self, m: Module, ram: BlockRam) -> None:
         # The last word's address. It counts up from -1 as the words are loaded.
         final = Signal(range(-1, self._depth), init=len(self._contents) - 1)
         address, read = Signal(range(self._depth)), Signal()
-        loaded = self.load.valid if not self._contents else Const(0)
-        write, word = delay_valid(m, loaded, 1), register(m, self.load.payload)
-        with m.If(loaded):
-            m.d.sync += final.eq(final + 1)
+        writer = None
+        if not self._contents:
+            with m.If(self.load.valid):
+                m.d.sync += final.eq(final + 1)
+            writer = final[:-1], register(m, self.load.payload), delay_valid(m, self.load.valid, 1)
         with m.If(self.restart | read & (address == final[:-1])):
             m.d.sync += address.eq(0)
         with m.Elif(read):
             m.d.sync += address.eq(address + 1)
-
-        if self._ram is None:
-            free = ~self.o.valid | self.o.ready
-            m.d.comb += read.eq(free & ~final[-1])
-            where = Mux(write, final[:-1], address)
-            m.d.comb += self.o.payload.eq(spram(m, where, word, write, free | write))
-            m.d.sync += self.o.valid.eq(~self.restart & (read | ~free))
-        else:
-            writer = None if self._contents else (final[:-1], word, write)
-            words = self._ram.build(m, address, writer, self._contents)
-            self._queue(m, words, read, ~final[-1], self._ram.latency)
-        return m
+        words = ram.build(m, address, writer, self._contents)
+        self._queue(m, words, read, ~final[-1], ram.latency)
 
     def _queue(self, m: Module, words: Value, read: Signal, may: Value, latency: int) -> None:
         """A pipelined RAM cannot stall, so a short queue has room for all that is in flight."""
         depth = 1 << (latency + 3).bit_length()
-        m.submodules += (queue := Memory(shape=len(words), depth=depth, init=[]))
+        queue = Memory(shape=len(words), depth=depth, init=[], attrs={"no_rw_check": 1})
+        m.submodules += queue
         written, taken = (Signal(range(2 * depth)) for _ in range(2))
         in_flight, owed = Signal(latency), Signal(range(depth + 1))
         take = Signal()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from amaranth import Cat, ClockDomain, DomainRenamer, Module, Mux, Signal
+from amaranth import Cat, ClockDomain, Const, DomainRenamer, Module, Mux, Signal
 from amaranth.lib import wiring
 from amaranth.lib.cdc import FFSynchronizer
 from amaranth.lib.wiring import In, Out
@@ -31,11 +31,19 @@ class LinkSpec:
 
 
 class Link(wiring.Component):
-    """Ports named core_* go to the core. No path runs straight from an input to an output."""
+    """Ports named core_* go to the core, and those named store_* to its weight store, if any.
+
+    No path runs straight from an input to an output.
+    """
 
     def __init__(self, spec: LinkSpec) -> None:
         self._spec = spec
         ports = spec.ports
+        store = {
+            "store_rst": Out(1, init=1),
+            "store_verdict": In(protocol.Weights),
+            "store_identity": In(8 * protocol.IDENTITY_BYTES),
+        }
         super().__init__(
             {
                 "clk": In(1),
@@ -53,6 +61,7 @@ class Link(wiring.Component):
                 "core_m_axis_tvalid": In(1),
                 "core_m_axis_tready": Out(1),
                 "core_m_axis_tlast": In(1),
+                **(store if ports.program else {}),
             }
         )
 
@@ -80,7 +89,8 @@ class Link(wiring.Component):
         restartable = DomainRenamer("session")
         buffer = m.submodules.buffer = restartable(ReceiveBuffer(spec.buffer_bytes, spec.spram))
         requests = m.submodules.requests = restartable(Requests(spec.ports))
-        replies = m.submodules.replies = restartable(Replies(spec.ports.logit_bytes, spec.design))
+        replies = Replies(spec.ports.logit_bytes, spec.design, bool(spec.ports.program))
+        m.submodules.replies = restartable(replies)
         encoder = m.submodules.encoder = restartable(Encoder())
         wiring.connect(m, receiver.o, buffer.i)
         wiring.connect(m, buffer.o, requests.i)
@@ -106,6 +116,8 @@ class Link(wiring.Component):
 
         beat = Signal()
         m.d.sync += [awake.eq(awake | timer[_AWAKE_BIT]), beat.eq(timer[_ACTIVITY_BIT])]
+        if spec.ports.program:
+            m.d.comb += [self.store_rst.eq(~awake), replies.identity.eq(self.store_identity)]
         m.d.comb += self.life.eq(timer[_LIFE_BIT])
         with m.If(receiver.o.valid):
             m.d.sync += self.activity.eq(1)
@@ -140,6 +152,14 @@ class Link(wiring.Component):
             replies.header.burst.eq(replies.wants_status & requests.header.burst),
         ]
 
+        # A session keeps the weights' state as it began, and uses the core only if they are ready.
+        usable, bursts = Const(1), requests.header.burst
+        if self._spec.ports.program:
+            usable = replies.state == protocol.Weights.READY
+            bursts = requests.header.burst & usable
+            with m.If(requests.accepted & ~requests.wants_images):
+                m.d.sync += replies.state.eq(self.store_verdict)
+
         with m.FSM():
             with m.State("reset"), m.If(requests.accepted):
                 m.d.sync += [requests.paused.eq(1), clear.eq(1)]
@@ -148,15 +168,15 @@ class Link(wiring.Component):
             # sequence that way, and BURST counts the frames that leave the core.
             with m.State("counting"):
                 m.d.sync += [self.core_rst.eq(0), clear.eq(~began[-1])]
-                m.d.sync += bursting.eq(requests.header.burst)
+                m.d.sync += bursting.eq(bursts)
                 with m.If(requests.in_sequence):
                     m.d.sync += [replies.wants_status.eq(1), bursting.eq(0), self.core_rst.eq(1)]
                     m.next = "status"
-                with m.Elif(Mux(requests.header.burst, frame_done & bursting, odd_cycle)):
+                with m.Elif(Mux(bursts, frame_done & bursting, odd_cycle)):
                     m.d.sync += [checked.eq(checked + 1), answered.eq(answered + 1)]
             with m.State("status"), m.If(replies.finished):
                 m.d.sync += [replies.wants_status.eq(0), requests.paused.eq(0)]
-                m.d.sync += [requests.wants_images.eq(1), self.core_rst.eq(0)]
+                m.d.sync += [requests.wants_images.eq(usable), self.core_rst.eq(0)]
                 m.next = "images"
             with m.State("images"):
                 with m.If(requests.accepted):

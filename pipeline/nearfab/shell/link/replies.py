@@ -7,24 +7,26 @@ from amaranth.lib.wiring import In, Out
 from nearfab.board import protocol
 from nearfab.shell.link import wire
 
-_STATUS_BYTES = protocol.DESIGN_BYTES + protocol.TIMER_BYTES
-
 
 class Replies(wiring.Component):
     """Sends the logits of each frame, or the design's hash and `cycles` while `wants_status`.
+
+    With `has_store`, the status goes on with the weights' `identity` and their `state`.
 
     A frame's CRC is held back until `confirmed`, which says that its request was valid. Holding
     back the logits would deadlock a core that answers before it has taken its last pixel.
     """
 
-    def __init__(self, logit_bytes: int, design: bytes) -> None:
-        self._design = design
+    def __init__(self, logit_bytes: int, design: bytes, has_store: bool) -> None:
+        self._design, self._has_store = design, has_store
         super().__init__(
             {
                 "logits": In(stream.Signature(8 * logit_bytes)),
                 "last_logit": In(1),
                 "header": In(wire.HEADER),
                 "cycles": In(8 * protocol.TIMER_BYTES),
+                "identity": In(8 * protocol.IDENTITY_BYTES),
+                "state": In(protocol.Weights),
                 "wants_status": In(1),
                 "confirmed": In(1),
                 "finished": Out(1),
@@ -36,16 +38,24 @@ class Replies(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         logit_bytes = len(self.logits.payload) // 8
-        index, crc = Signal(range(_STATUS_BYTES)), wire.crc_register()
+        status_bytes = protocol.STATUS_BYTES + protocol.WEIGHTS_STATUS_BYTES * self._has_store
+        index, crc = Signal(range(status_bytes)), wire.crc_register()
         header, status, logits, check = Signal(), Signal(), Signal(), Signal()
 
         # The byte is chosen in every cycle, and offered only once it has settled.
         design = Const(int.from_bytes(self._design, "little"), 8 * len(self._design))
         lane = index[: (logit_bytes - 1).bit_length()]
         cycles = self.cycles.word_select(index[:2], 8)
+        if self._has_store:
+            # The identity changes during loading, and a byte must hold still while it is sent.
+            is_known = self.state == protocol.Weights.READY
+            cycles = Mux(index[2] & is_known, self.identity.word_select(index[:2], 8), cycles)
+        status_byte = Mux(index[3], cycles, design.word_select(index[:3], 8))
+        if self._has_store:
+            status_byte = Mux(index[4], self.state, status_byte)
         m.d.sync += self.o.payload.eq(
             Mux(header, self.header.as_value(), 0)
-            | Mux(status, Mux(index[3], cycles, design.word_select(index[:3], 8)), 0)
+            | Mux(status, status_byte, 0)
             | Mux(logits, self.logits.payload.word_select(lane, 8), 0)
             | Mux(check, crc[8:], 0)
         )
@@ -76,7 +86,7 @@ class Replies(wiring.Component):
                 send(status, "status")
                 with m.If(sent):
                     m.d.sync += index.eq(index + 1)
-                    with m.If(index & _STATUS_BYTES - 1 == _STATUS_BYTES - 1):
+                    with m.If(index & status_bytes - 1 == status_bytes - 1):
                         m.d.sync += index.eq(0)
                         m.next = "crc high"
             with m.State("header"):

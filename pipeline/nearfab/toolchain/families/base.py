@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from amaranth import Const, Instance, Module, Signal, Value
+from amaranth import Const, Instance, IOPort, Module, Signal, Value
 
 from nearfab.core.board import Board, MemoryName
 from nearfab.core.errors import BadInput
@@ -64,6 +64,31 @@ class Bitstream:
     """Whether it came from the cache of routed engines."""
 
 
+class MemoryCells(ABC):
+    """The I/O cells for a flash and an SDRAM. docs/memories.md has the sums behind them."""
+
+    cycles_per_flash_clock: ClassVar[int]
+    flash_round_trip_ns: ClassVar[float]
+    """From a clock edge to SCK's pin, plus from a data pin to its input register, at most."""
+    fastest_flash_mhz: ClassVar[float]
+    """The fastest clock of the design, not of SCK, that a read is safe at."""
+    drives_sdram: ClassVar[bool] = False
+
+    @abstractmethod
+    def output(self, m: Module, pin: IOPort, clock: Value, value: Value, active_low: bool) -> None:
+        """Through the cell's register. The pin is inactive until the first clock edge."""
+
+    @abstractmethod
+    def bidirectional(
+        self, m: Module, pin: IOPort, clock: Value, value: Value, drive: Value
+    ) -> Value:
+        """What was on the pin. Each of the three passes a register."""
+
+    @abstractmethod
+    def flash_clock(self, m: Module, pin: IOPort | None, clock: Value, value: Value) -> None:
+        """Through one register. At full rate, `value` is SCK in the second half of a cycle."""
+
+
 class Family(ABC):
     fabric: ClassVar[Fabric]
     part_fields: ClassVar[tuple[str, ...]] = ()
@@ -74,6 +99,8 @@ class Family(ABC):
     constraints_file: ClassVar[str]
     has_vitis: ClassVar[bool] = False
     """Whether Vitis synthesises for it, so that a board can be HLS-only."""
+    memory_cells: ClassVar[MemoryCells | None] = None
+    """None where nearfab cannot yet drive external memories."""
 
     def __init__(self, board: Board) -> None:
         self.board, self.part = board, board.part
@@ -95,6 +122,12 @@ class Family(ABC):
     def pll_cell(self, pll: Pll, oscillator: Signal, clock: Signal, locked: Signal) -> Module:
         """Makes `clock` and `locked`."""
 
+    def pll_cell_with_sdram(
+        self, pll: Pll, oscillator: Signal, clock: Signal, locked: Signal, sdram_clock: IOPort
+    ) -> Module:
+        """Also drives the SDRAM's clock pin. Only where `memory_cells.drives_sdram`."""
+        raise NotImplementedError
+
     @abstractmethod
     def constraints(self, memories: Collection[MemoryName] = ()) -> list[str]:
         """The lines of the constraints file, for a design that uses these memories."""
@@ -102,8 +135,9 @@ class Family(ABC):
     def pads(self, memories: Collection[MemoryName]) -> Iterator[Pad]:
         for port, pin in self.board.ports(memories).items():
             volts = self.pins.leds_volts if port.endswith("_led") else "3.3"
-            # The pull-up on rx keeps an unplugged line idle.
-            pulled_up = port == "rx" or pin in self.pins.pulled_up
+            # The pull-up on rx keeps an unplugged line idle. The flash's pins float between uses.
+            floats = port == "rx" or port.startswith("flash_data")
+            pulled_up = floats or pin in self.pins.pulled_up
             yield Pad(port, pin, f"LVCMOS{volts.replace('.', '')}", pulled_up)
 
     def baud_step(self, m: Module, step: Const) -> Value:

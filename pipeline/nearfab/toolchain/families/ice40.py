@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import product
 from pathlib import Path
 
-from amaranth import Cat, ClockSignal, Const, Instance, Module, Signal, Value
+from amaranth import Cat, ClockSignal, Const, Instance, IOPort, Module, Signal, Value
 
 from nearfab.core.board import MemoryName
+from nearfab.core.errors import BadInput
 from nearfab.toolchain import tools
 from nearfab.toolchain.families import ice40_timing
-from nearfab.toolchain.families.base import ROUTED, OpenFamily, Pll, Resources
+from nearfab.toolchain.families.base import ROUTED, MemoryCells, OpenFamily, Pll, Resources
 from nearfab.toolchain.families.fabric import Fabric
 
 # The comparison frequencies, in MHz, at which the PLL's loop filter moves to its next range.
@@ -44,6 +45,39 @@ def _dual_multiplier(m: Module, values: Value, weights: Value, signed: bool) -> 
     return products
 
 
+class _MemoryCells(MemoryCells):
+    cycles_per_flash_clock = 1
+    flash_round_trip_ns = 8.0
+    # The script's waits are counted for this clock. The pins would allow 66 MHz.
+    fastest_flash_mhz = 50
+
+    def output(self, m: Module, pin: IOPort, clock: Value, value: Value, active_low: bool) -> None:
+        mode = 0b0111_01 if active_low else 0b0101_01
+        self._cell(m, pin, mode, i_OUTPUT_CLK=clock, i_D_OUT_0=value)
+
+    def bidirectional(
+        self, m: Module, pin: IOPort, clock: Value, value: Value, drive: Value
+    ) -> Value:
+        found = Signal()
+        outward = {"i_OUTPUT_CLK": clock, "i_D_OUT_0": value, "i_OUTPUT_ENABLE": drive}
+        self._cell(m, pin, 0b1101_00, **outward, i_INPUT_CLK=clock, o_D_IN_0=found)
+        return found
+
+    def flash_clock(self, m: Module, pin: IOPort | None, clock: Value, value: Value) -> None:
+        if pin is None:
+            raise BadInput("On iCE40, the board file must give flash.clock.")
+        # A DDR cell takes its second half on the falling edge, so that waits a cycle outside it.
+        late = Signal()
+        m.submodules += Instance("SB_DFF", i_C=clock, i_D=value, o_Q=late)
+        self._cell(m, pin, 0b0100_01, i_OUTPUT_CLK=clock, i_D_OUT_0=Const(0), i_D_OUT_1=late)
+
+    @staticmethod
+    def _cell(m: Module, pin: IOPort, mode: int, **connections: Value) -> None:
+        m.submodules += Instance(
+            "SB_IO", p_PIN_TYPE=Const(mode, 6), io_PACKAGE_PIN=pin, **connections
+        )
+
+
 class Ice40(OpenFamily):
     fabric = Fabric(
         bram_shapes=((16, 256), (8, 512), (4, 1024), (2, 2048)),
@@ -54,6 +88,7 @@ class Ice40(OpenFamily):
         rom_latency=1,
         logic_share=0.9,
     )
+    memory_cells = _MemoryCells()
     part_fields = ("package",)
     simulated_from = "bitstream"
     bitstream = "top.bin"

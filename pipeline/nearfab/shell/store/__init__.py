@@ -1,0 +1,1 @@
+"""The weight store: what feeds a shared engine its program from flash and SDRAM."""
