@@ -14,7 +14,7 @@ from nearfab.core.settings.estimate import EstimateSettings
 from nearfab.estimate import estimate
 from nearfab.estimate.budget import budget_of
 from nearfab.estimate.explain import describe
-from nearfab.estimate.scaled import scaled_candidates
+from nearfab.estimate.scaled import Task, scaled_candidates
 
 
 def main() -> None:
@@ -31,7 +31,8 @@ def main() -> None:
         "neither": replace(unlabelled, levels=guessed),
     }
     for name, survey in surveys.items():
-        found = scaled_candidates(survey, data.shape, len(data.classes), len(data.train), budget)[0]
+        task = Task(survey, data.shape, len(data.classes), len(data.train))
+        found = scaled_candidates(task, budget)[0]
         if arguments.seeds:
             trials.run(name, found.recipe, arguments.seeds)
         else:

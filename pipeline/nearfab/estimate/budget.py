@@ -93,6 +93,8 @@ class Candidate:
     """None if it does not fit the chip."""
     reason: str = ""
     capacity: float = 0
+    pilots: tuple[tuple[int, float], ...] = ()
+    """The MACs and validation accuracy of the short trainings that checked its size."""
 
 
 class Chooser:

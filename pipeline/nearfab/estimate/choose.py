@@ -13,7 +13,8 @@ from nearfab.core.recipe import Recipe
 from nearfab.core.settings.estimate import EstimateSettings
 from nearfab.estimate.budget import Budget, Candidate, budget_of, costed
 from nearfab.estimate.paper import paper_layers, paper_recipe
-from nearfab.estimate.scaled import scaled_candidates
+from nearfab.estimate.pilots import Pilot
+from nearfab.estimate.scaled import Task, scaled_candidates
 from nearfab.estimate.survey import Survey, false_labels_at_peaks, survey
 
 
@@ -43,8 +44,9 @@ def estimate(
     settings: EstimateSettings | None = None,
     seed: int = 0,
     goals: Budget | None = None,
+    pilot: Pilot | None = None,
 ) -> Estimate:
-    """Choose an architecture from the training images alone. Raises DoesNotFit."""
+    """Choose an architecture from the training images, and any `pilot`. Raises DoesNotFit."""
     settings = settings or EstimateSettings()
     random = np.random.default_rng(seed)
     sample = draw(dataset.train, random)
@@ -55,7 +57,8 @@ def estimate(
         found = replace(found, levels=tuple(paper_layers(sample.images, seed=seed)))
         candidates = _paper_candidates(found, shape, classes, budget)
     else:
-        candidates = scaled_candidates(found, shape, classes, len(dataset.train), budget, goals)
+        task = Task(found, shape, classes, len(dataset.train))
+        candidates = scaled_candidates(task, budget, goals, pilot)
     if settings.candidate > len(candidates):
         raise BadInput(
             f"estimate.candidate is {settings.candidate}, but the last is {len(candidates)}."

@@ -51,6 +51,7 @@ def explain(estimate: Estimate) -> dict[str, Any]:
         "false_labels": false_labels,
         "difficulty": survey.difficulty,
         "sample": len(estimate.sample),
+        "pilots": estimate.candidates[0].pilots,
         "reasons": _reasons(estimate),
         "candidates": [
             _candidate(rank, each) | {"chosen": each is estimate.chosen}

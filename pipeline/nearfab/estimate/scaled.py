@@ -2,12 +2,14 @@
 
 import math
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 from nearfab.core.errors import DoesNotFit
 from nearfab.core.network import Shape
 from nearfab.estimate.budget import Budget, Candidate, Chooser, costed, usual_rate
+from nearfab.estimate.pilots import Pilot, corrected
 from nearfab.estimate.skeletons import global_pool
 from nearfab.estimate.space import Space, design_space
 from nearfab.estimate.survey import Survey
@@ -18,35 +20,34 @@ _DECAY = 0.4
 _WEIGHTS_FOR_AN_IMAGE, _WEIGHTS_FOR_NONE = 20, 20_000
 
 
-def scaled_candidates(
-    survey: Survey,
-    shape: Shape,
-    classes: int,
-    images: int,
-    budget: Budget,
-    goals: Budget | None = None,
-) -> list[Candidate]:
-    """The choice, and then smaller and larger designs. `images` counts the training images.
+@dataclass(frozen=True)
+class Task:
+    survey: Survey
+    shape: Shape
+    classes: int
+    images: int
+    """For training."""
 
-    Without a budget, the `goals` of later stages make the choice smaller if it would miss them.
+
+def scaled_candidates(
+    task: Task, budget: Budget, goals: Budget | None = None, pilot: Pilot | None = None
+) -> list[Candidate]:
+    """The choice, and then smaller and larger designs.
+
+    Without a budget, the choice gets smaller if it would miss the `goals` of later stages, or if
+    a `pilot` shows that its size is wasted.
     """
-    if pool := global_pool(shape, survey, images):
+    space = partial(design_space, task.shape, task.classes, task.survey)
+    if pool := global_pool(task.shape, task.survey, task.images):
         with suppress(DoesNotFit):  # A tight budget may still hold a network with another head.
-            space = design_space(shape, classes, survey, pool)
-            return _ranked(space, survey, shape, classes, images, budget, goals)
-    space = design_space(shape, classes, survey)
-    return _ranked(space, survey, shape, classes, images, budget, goals)
+            return _ranked(space(pool), task, budget, goals, pilot)
+    return _ranked(space(), task, budget, goals, pilot)
 
 
 def _ranked(
-    space: Space,
-    survey: Survey,
-    shape: Shape,
-    classes: int,
-    images: int,
-    budget: Budget,
-    goals: Budget | None,
+    space: Space, task: Task, budget: Budget, goals: Budget | None, pilot: Pilot | None
 ) -> list[Candidate]:
+    survey, shape, classes, images = task.survey, task.shape, task.classes, task.images
     given = budget.frames_per_second or min(budget.weights, budget.macs) < math.inf
     paced = not budget.frames_per_second and budget.macs == math.inf
     rate = usual_rate(shape, budget.chip) if paced else budget.frames_per_second
@@ -69,15 +70,11 @@ def _ranked(
         enough = max(law.capacity(law.excess(best.capacity) + NOISE), least)
         chosen = (enough < best.capacity and chooser.cheapest(enough, rate)) or best
         chosen = replace(chosen, reason="the cheapest design within noise of the best that fits")
-        if goals and not goals.allows(costed(chosen.recipe, shape, classes, goals)):
-            goals = replace(
-                goals, weights=min(goals.weights, budget.weights), macs=chosen.network.macs
-            )
-            within = Chooser(space, shape, classes, goals)
-            # If no design does, quantize may still get there by pruning, or else will say so.
-            if smaller := within.largest(chosen.capacity, goals.frames_per_second):
-                reason = "the most accurate design that meets the goals of quantize and firmware"
-                chosen = replace(smaller, reason=reason)
+        if pilot:
+            chosen = corrected(chosen, partial(chooser.cheapest, rate=rate), pilot)
+        if goals:
+            goals = replace(goals, weights=min(goals.weights, budget.weights))
+            chosen = _within(goals, chosen, space, task)
 
     found = {chosen.recipe: chosen}
     for factor in (1 / 2, 1 / 4) if given and best.capacity < limit else (1 / 2, 1.5, 1 / 4, 3):
@@ -87,6 +84,16 @@ def _ranked(
             reason = f"{other.capacity / chosen.capacity:.2g} times the capacity of the first"
             found.setdefault(other.recipe, replace(other, reason=reason))
     return list(found.values())
+
+
+def _within(goals: Budget, chosen: Candidate, space: Space, task: Task) -> Candidate:
+    """If no design meets the goals, quantize may still get there by pruning, or will say so."""
+    if goals.allows(costed(chosen.recipe, task.shape, task.classes, goals)):
+        return chosen
+    chooser = Chooser(space, task.shape, task.classes, replace(goals, macs=chosen.network.macs))
+    smaller = chooser.largest(chosen.capacity, goals.frames_per_second)
+    reason = "the most accurate design that meets the goals of quantize and firmware"
+    return replace(smaller, reason=reason, pilots=chosen.pilots) if smaller else chosen
 
 
 class _ErrorLaw:

@@ -35,7 +35,7 @@ def plan_method(method: Method, train: Split, normalised: bool) -> tuple[Method,
 
     method, trials = choose_augmentation(method, train, scarcity)
     defaults = Method(
-        epochs=min(max(round(3_500 / math.sqrt(images)), 3), 200),
+        epochs=usual_epochs(images),
         batch_size=32 if images < 1_000 else 64 if images < 100_000 else 128,
         optimizer=optimizer,
         learning_rate=between(*_RATES[optimizer]) if normalised else _UNNORMALISED_RATES[optimizer],
@@ -50,6 +50,10 @@ def plan_method(method: Method, train: Split, normalised: bool) -> tuple[Method,
         gamma=0.0,
     )
     return method.over(defaults), trials
+
+
+def usual_epochs(images: int) -> int:
+    return min(max(round(3_500 / math.sqrt(images)), 3), 200)
 
 
 def rate_curve(steps: int) -> NDArray[np.float32]:

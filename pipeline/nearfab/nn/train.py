@@ -25,7 +25,7 @@ from nearfab.nn.forecast import epoch_seconds, in_words
 from nearfab.nn.learner import Learner
 from nearfab.nn.optimize import mean_loss
 from nearfab.nn.predict import Predictor, predictor
-from nearfab.nn.schedule import plan_method, rate_curve
+from nearfab.nn.schedule import plan_method, rate_curve, usual_epochs
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,7 @@ def train(
     settings: Method | None = None,
     seed: int = 0,
     checkpoint: Path | None = None,
+    forecast: bool = True,
 ) -> Trained:
     """Train `recipe`. A call with the same arguments resumes from the `checkpoint` file."""
     weighted = [step for step in recipe.steps(len(dataset.classes)) if isinstance(step, Weighted)]
@@ -77,7 +78,7 @@ def train(
     if checkpoint and checkpoint.exists():
         state.load(checkpoint)
         log.info("Resuming training after epoch %d of %d.", len(state.history), method.epochs)
-    if left := method.epochs - len(state.history):
+    if forecast and (left := method.epochs - len(state.history)):
         seconds = left * epoch_seconds(trainer, feeder, len(dataset.validation))
         log.info("Training for %d epochs will take %s.", left, in_words(seconds))
     with task("Training", method.epochs) as advance:
@@ -92,6 +93,14 @@ def train(
     trainer.model.set_weights(state.kept)
     model = plain_model(recipe, dataset, trainer.model)
     return Trained(model, method, trials, state.history, state.kept_epoch, backend.device_name())
+
+
+def train_briefly(recipe: Recipe, dataset: Dataset, seed: int) -> NDArray[np.bool_]:
+    """Which validation images `recipe` gets right after a quarter of the usual epochs."""
+    method = Method(epochs=max(usual_epochs(len(dataset.train)) // 4, 1))
+    model = train(recipe, dataset, method, seed, forecast=False).model
+    (logits,) = predictor(model)(dataset.validation.images)
+    return logits.argmax(axis=1) == dataset.validation.labels
 
 
 def _run_epoch(

@@ -21,6 +21,22 @@ def units(level: dict[str, Any]) -> Chart:
     )
 
 
+def sizes(tried: list[dict[str, Any]]) -> Chart:
+    """False labels by the side of a square of as many pixels."""
+    sides = [math.sqrt(math.prod(each["size"])) for each in tried]
+    shares = [each["false_labels"] for each in tried]
+    at = next(at for at, each in enumerate(tried) if each["chosen"])
+    mark = sides[at], "x".join(map(str, tried[at]["size"]))
+    x, y = axis(sides), axis([0], shares, label=percent)
+    return Chart("False labels by image size", "pixels a side", x, y, sides, {"": shares}, mark)
+
+
+def pilots(trained: list[tuple[int, float]]) -> Chart:
+    macs, accuracies = [each / 1e6 for each, _ in trained], [each for _, each in trained]
+    x, y = axis([0], macs), axis(accuracies, label=percent)
+    return Chart("Validation accuracy of pilots", "million MACs", x, y, macs, {"": accuracies})
+
+
 def bound(recorded: dict[str, Any]) -> Chart:
     """Up to a million samples; past that the curves plunge together."""
     powers = [math.log10(count) for count in recorded["samples"] if count <= 1e6]

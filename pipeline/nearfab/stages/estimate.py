@@ -1,9 +1,20 @@
 """The training images and the board to architecture.toml."""
 
+from __future__ import annotations
+
 import logging
+from typing import TYPE_CHECKING
 
 from nearfab.core.errors import GateFailed
 from nearfab.runner.stage import Job, Stage
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from nearfab.core.recipe import Recipe
+    from nearfab.estimate.pilots import Pilot
+    from nearfab.runner.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -14,17 +25,28 @@ def build(job: Job) -> None:
     from nearfab.estimate import estimate
     from nearfab.estimate.budget import goals_of
     from nearfab.estimate.explain import describe, explain
+    from nearfab.estimate.pilots import LEAST_VALIDATION
 
     run = job.run
     # The goals are no part of `depends`: changing one later must not throw the training away.
     goals = goals_of(run.settings, run.board.chip)
-    result = estimate(run.dataset, run.board.chip, run.settings.estimate, run.seed, goals)
+    pilot = _pilot(run) if len(run.dataset.validation) >= LEAST_VALIDATION else None
+    result = estimate(run.dataset, run.board.chip, run.settings.estimate, run.seed, goals, pilot)
     description = "Estimated by False Nearest Neighbors. Edit it, or pass it to --model."
     result.recipe.model_copy(update={"description": description}).save(job.out / OUTPUT)
     accuracy, images = result.floor(run.dataset.test)
     job.figures |= {"accuracy": accuracy, "images": images}
     job.detail |= explain(result)
     log.info("Estimated: %s.", describe(result.recipe))
+
+
+def _pilot(run: Run) -> Pilot:
+    def pilot(recipe: Recipe) -> NDArray[np.bool_]:
+        from nearfab.nn.train import train_briefly  # Most estimates never load Keras.
+
+        return train_briefly(recipe, run.dataset, run.seed)
+
+    return pilot
 
 
 def gate(job: Job) -> None:
