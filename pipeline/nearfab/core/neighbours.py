@@ -44,6 +44,17 @@ def sample_rows(split: Split, random: np.random.Generator) -> NDArray[np.intp]:
     return random.choice(len(split), count, replace=False)
 
 
+def class_by_class(labels: Array, random: np.random.Generator) -> NDArray[np.intp]:
+    """An order whose beginning takes from the classes in turn, so that a rare one has its say.
+
+    A turn is ten images: with hundreds of classes, some wait so that the others have neighbours.
+    """
+    rows = random.permutation(len(labels))
+    rows = rows[np.argsort(labels[rows], kind="stable")]
+    turn = (np.arange(len(rows)) - labels[rows].searchsorted(labels[rows])) // 10
+    return rows[np.argsort(turn, kind="stable")]
+
+
 def reduced(split: Split, rows: NDArray[np.intp]) -> Split:
     block = reduction(split.images.shape[1:])
     return Split(np.stack([_reduce(split.images[row], block) for row in rows]), split.labels[rows])

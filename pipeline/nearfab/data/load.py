@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -12,12 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.dataset import Dataset, Split
+from nearfab.core.neighbours import class_by_class
 from nearfab.core.preparation import Preparation, Shape, describe, with_channels
 from nearfab.core.settings.data import DataSettings
 from nearfab.data import cache, splits
 from nearfab.data.decode import Decoded, decode, prepare
 from nearfab.data.parts import ROLES
 from nearfab.data.selection import Selection, select
+from nearfab.data.sizes import SAMPLE, SizeTrial, choose_size, sizes_for
 from nearfab.data.sources import Sources
 
 REVISION = 2
@@ -44,6 +46,8 @@ class LoadedDataset(Dataset):
     """The usual shape of the source's images."""
     validation_groups: NDArray[np.int64] | None = None
     """A number for each validation image, which its copies and fellow frames share."""
+    sizes: list[SizeTrial] = field(default_factory=list)
+    """False labels at each size that was considered, if the size was chosen."""
 
     @property
     def detail(self) -> dict[str, Any]:
@@ -55,6 +59,7 @@ class LoadedDataset(Dataset):
             "left_out_of_test": self.left_out_of_test,
             "clipped_values": self.clipped_values,
             "warnings": self.warnings,
+            **({"sizes": self.sizes} if self.sizes else {}),
         }
 
     def save(self, folder: Path) -> None:
@@ -65,7 +70,7 @@ class LoadedDataset(Dataset):
         if self.validation_groups is not None:
             np.save(folder / "validation_groups.npy", self.validation_groups)
         self.preparation.save(folder / "preparation.json")
-        about = {key: getattr(self, key) for key in (*_DESCRIBED, "original")}
+        about = {key: getattr(self, key) for key in (*_DESCRIBED, "original", "sizes")}
         (folder / "dataset.json").write_text(json.dumps(about))
 
     @classmethod
@@ -96,10 +101,28 @@ def load_dataset(
     if not isinstance(source, DataSettings):
         source = DataSettings.parse({} if source is None else {"source": source}, "data")
     decoded = _decoded(source, shape, outputs)
-    return _assembled(decoded, select(decoded, source, seed))
+    selection = select(decoded, source, seed)
+    sizes = [] if shape or source.size else _try_sizes(source, decoded, selection)
+    for larger in (trial["size"] for trial in sizes[1:] if trial["chosen"]):
+        decoded = _decoded(source.model_copy(update={"size": tuple(larger)}), shape, outputs)
+    return replace(_assembled(decoded, selection), sizes=sizes)
 
 
-def training_sample(
+def _try_sizes(settings: DataSettings, decoded: Decoded, selection: Selection) -> list[SizeTrial]:
+    """Only training images have a say, and only if they had to be shrunk."""
+    *size, channels = decoded.preparation.shape
+    height, width, _ = decoded.original
+    if size == [height, width] or not decoded.classes:
+        return []
+    sizes = sizes_for((height, width, channels), sum(map(len, decoded.splits.values())))
+    if len(sizes) < 2:
+        return []
+    _, rows = selection.rows["train"]
+    order = class_by_class(decoded.splits["train"].labels[rows], np.random.default_rng(0))
+    return choose_size(_training_sample(settings, decoded, rows[order[:SAMPLE]], sizes[-1]), sizes)
+
+
+def _training_sample(
     settings: DataSettings, decoded: Decoded, rows: NDArray[np.intp], size: tuple[int, int]
 ) -> Split:
     """Some rows of the source's training split, read again at another size."""

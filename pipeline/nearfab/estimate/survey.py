@@ -7,7 +7,7 @@ import numpy as np
 
 from nearfab.core.dataset import Split
 from nearfab.core.duplicates import without_duplicates
-from nearfab.core.neighbours import false_labels, weighted_false_labels
+from nearfab.core.neighbours import class_by_class, false_labels, weighted_false_labels
 from nearfab.core.network import Pair, Window
 from nearfab.core.texture import texture
 from nearfab.estimate.masks import crop_size, knee, settled_map
@@ -96,7 +96,7 @@ def false_labels_at_peaks(train: Split, random: np.random.Generator) -> float:
     if min(train.images.shape[1:3]) < _SMALLEST_FOR_MARKS:
         return 1.0
     count = min(max(_PEAK_VALUES // train.images[0].size, 50), _PEAK_IMAGES, len(train))
-    rows = np.sort(random.choice(len(train), count, replace=False))
+    rows = np.sort(class_by_class(train.labels, random)[:count])
     sample = without_duplicates(Split(train.images[rows], train.labels[rows]))
     return float(weighted_false_labels(texture(sample.images)[1], sample.labels, 1).mean())
 

@@ -14,7 +14,7 @@ from scipy.ndimage import gaussian_filter
 
 from nearfab.core.dataset import Images, Split
 from nearfab.core.duplicates import without_duplicates
-from nearfab.core.neighbours import reduced
+from nearfab.core.neighbours import class_by_class, reduced
 from nearfab.core.settings.train import Method
 from nearfab.nn.feed import augment
 
@@ -92,13 +92,7 @@ def moves_in_use(method: Method) -> list[str]:
 
 
 def _sample(train: Split, random: np.random.Generator) -> Split:
-    """Reduced images, taken from the classes in turn so that a rare one has its say."""
-    rows = random.permutation(len(train))
-    rows = rows[np.argsort(train.labels[rows], kind="stable")]
-    labels = train.labels[rows]
-    # With hundreds of classes, some are left out so that the others have neighbours.
-    turn = (np.arange(len(rows)) - labels.searchsorted(labels)) // (2 * _NEIGHBOURS)
-    rows = rows[np.argsort(turn, kind="stable")]
+    rows = class_by_class(train.labels, random)
     values = reduced(train, rows[:1]).images.size
     return reduced(train, rows[: min(_MOST_IMAGES, max(_MOST_VALUES // values, 300))])
 
