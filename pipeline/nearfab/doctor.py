@@ -15,11 +15,11 @@ from serial.tools import list_ports
 from nearfab.board.driver import SerialPipe
 from nearfab.core.errors import BadInput, NearfabError
 from nearfab.sim import icestorm, native
-from nearfab.toolchain import flash, tools
+from nearfab.toolchain import loader, tools
 from nearfab.toolchain.families import all_tools
 
 _OPTIONAL_PROGRAMS = {
-    flash.LOADER: f"`nearfab flash` needs it. {flash.ADVICE}",
+    loader.LOADER: f"`nearfab flash` needs it. {loader.ADVICE}",
     "icebox_vlog": icestorm.ADVICE,
     "iverilog": "Only the IP core's test bench needs it: `apt install iverilog`.",
     "vivado": "Only an Arty's bitstream needs it.",
@@ -63,7 +63,7 @@ def _yosys_version() -> str:
 
 def _udev_rules() -> Iterator[Finding]:
     folders = [Path(name) for name in _UDEV_FOLDERS if Path(name).is_dir()]
-    if folders and shutil.which(flash.LOADER):
+    if folders and shutil.which(loader.LOADER):
         rules = [rule for folder in folders for rule in folder.glob("*openfpgaloader*")]
         advice = "Without 99-openfpgaloader.rules in /etc/udev/rules.d, flashing may need root."
         yield Finding("USB access", "ok" if rules else "optional", str((*rules, advice)[0]))

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import random
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +13,11 @@ import pytest
 from PIL import Image
 
 from nearfab.board.bundle import write_bundle
+from nearfab.board.c_header import c_header
+from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 from nearfab.core.board import load_board
 from nearfab.core.errors import BadInput
+from nearfab.core.files import HW
 from nearfab.core.preparation import Preparation
 from nearfab.sim.board import SimulatedBoard
 from nearfab.sim.pseudo_terminal import serve
@@ -42,8 +46,11 @@ runpy.run_path("classify.py", run_name="__main__")
 
 @pytest.fixture
 def bundle_of(design_of, tmp_path):
-    def write(core, *board):
-        run, images = design_of(core, *board).folder.parent, core.images(3)
+    def write(core, *board, weights=None):
+        run = shutil.copytree(design_of(core, *board).folder.parent, tmp_path / "run")
+        images = core.images(3)
+        if weights:
+            (run / "bitstream" / "weights.bin").write_bytes(weights)
         write_test_bench(run / "rtl", images, core.logits(images))
         (run / "bitstream" / "top.bin").write_bytes(b"not routed")
         Preparation(shape=core.shape).save(run / "preparation.json")
@@ -69,6 +76,34 @@ def test_a_bundle_runs_on_a_small_host_through_a_serial_port(bundle_of):
         assert json.loads(answer.stdout) == expected
         np.savez(bundle / "vectors.npz", images=image, logits=[logits + 1])
         assert classify("numpy serial", "--self-test").returncode == 1
+
+
+def test_a_bundle_loads_its_bitstream_and_its_weights(bundle_of, fake_program, tmp_path):
+    bundle, script = (
+        bundle_of(PLAIN, weights=b"numbers")[1],
+        SMALL_HOST.replace("classify", "flash"),
+    )
+    fake_program("openFPGALoader", f'for file; do :; done; cat "$file" >> {tmp_path}/written')
+    subprocess.run([sys.executable, "-c", script, ""], cwd=bundle, check=True)
+    assert (tmp_path / "written").read_bytes() == b"not routednumbers"
+    assert "0x100000" in (bundle / "README.md").read_text()
+    fake_program("openFPGALoader", "echo Fail")
+    assert subprocess.run([sys.executable, "-c", script, ""], cwd=bundle).returncode == 1
+
+
+def test_the_c_header_makes_the_same_pixels_as_training(design_of, tmp_path):
+    preparation = Preparation(shape=(1, 1, 3), ranges=((-1.1, 3e-7), (0, 510), (20, 21)), clip=True)
+    info = DeviceInfo.load(design_of(PLAIN).folder / DEVICE_FILE)
+    wrapper = "int pixel(double value, int channel) { return nearfab_pixel(value, channel); }"
+    (tmp_path / "a.c").write_text(c_header(info, CLASSES, preparation) + wrapper)
+    command = ["cc", "-shared", "-fPIC", f"-I{HW / 'c'}", "a.c", "-o", "a.so"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    pixel = ctypes.CDLL(tmp_path / "a.so").pixel
+
+    low, high = np.array(preparation.ranges).T
+    values = low + (high - low) * np.arange(-20, 531)[:, None] / 510
+    found = [[pixel(ctypes.c_double(value), at) for at, value in enumerate(row)] for row in values]
+    assert found == preparation.arrays(values[:, None, None])[:, 0, 0].tolist()
 
 
 def test_a_bundle_replaces_nothing(bundle_of, tmp_path):

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -28,12 +29,11 @@ def settings_of(config):
 
 
 def test_an_ecp5_netlist_is_exact_and_its_bitstream_has_the_routed_clock(tmp_path, monkeypatch):
-    def also_unchanged(family, folder, arguments, log_name, real=routing.nextpnr):
-        output = real(family, folder, arguments, log_name)
-        shutil.copy(folder / "attempt.config", folder / "first.config")
-        return output
+    def also_unchanged(family, folder, pll, step, real=Ecp5.pack):
+        shutil.copy(folder / "routed.config", folder / "first.config")
+        real(family, folder, pll, step)
 
-    monkeypatch.setattr(routing, "nextpnr", also_unchanged)
+    monkeypatch.setattr(Ecp5, "pack", also_unchanged)
     board, folder = load_board("ulx3s-25f"), tmp_path / "bitstream"
     plan = cores.compile_for(board, tmp_path / "rtl")
     (tmp_path / "rtl" / "vectors.npz").unlink()
@@ -46,6 +46,9 @@ def test_an_ecp5_netlist_is_exact_and_its_bitstream_has_the_routed_clock(tmp_pat
     # Setting the clock after routing changes the PLL and some constant LUTs, and nothing else.
     unpack = tools.Tool("ecpunpack", Ecp5.packer.package)
     Ecp5.packer.run(["first.config", "first.bit"], folder)
+    Ecp5.packer.run(["--bootaddr", "0x200000", "first.config", "bootloader.bit"], folder)
+    heads = ((folder / name).read_bytes()[:4096].hex() for name in ("top.bit", "bootloader.bit"))
+    assert [bool(re.search(Ecp5.plain_bitstream, head)) for head in heads] == [True, False]
     for name in ("first", "top"):
         unpack.run([f"{name}.bit", f"{name}.config"], folder)
     first, config = ((folder / name).read_text() for name in ("first.config", "top.config"))
@@ -54,6 +57,8 @@ def test_an_ecp5_netlist_is_exact_and_its_bitstream_has_the_routed_clock(tmp_pat
     assert all(line.endswith(("0" * 16, "1" * 16)) for line in tables)
     assert all(line.startswith("word: CLK") or line in tables for _, line in changed)
     assert 0 < len(changed) < 30
+    # The serial input, and the ESP32's GPIO0 in each version of the board.
+    assert config.count("PULLMODE UP") == 3
 
     def divider(name):
         return 1 + int(config.partition(f"word: {name}_DIV ")[2][:7] or "0", 2)
@@ -116,17 +121,20 @@ def routed(mhz, warning=""):
 CROWDED = router_log(ending="ERROR: Unable to find legal placement for all cells")
 
 
-@pytest.fixture
-def route(design_of, made_up_routing, monkeypatch):
+@pytest.fixture(params=[0, 3], ids=["one-core", "four-cores"])
+def route(design_of, made_up_routing, monkeypatch, request):
     """Routes with a router that prints the given logs in turn. Returns the kept one's number."""
 
+    monkeypatch.setattr(routing, "_spare_routers", lambda family: request.param)
+    monkeypatch.setattr(routing, "_placer", lambda family, folder: "static")
+
     def with_logs(*logs, asked=True):
-        def nextpnr(family, folder, arguments, log_name):
+        def nextpnr(family, folder, arguments, log_name, *_):
             seed = int(arguments[arguments.index("--seed") + 1])
             (folder / log_name).write_text(logs[seed - 1])
             if "ERROR" in logs[seed - 1]:
                 raise tools.ToolFailed("nextpnr", folder / log_name)
-            (folder / "attempt.json").write_text(str(seed))
+            (folder / f"attempt-{seed}.json").write_text(str(seed))
             return logs[seed - 1]
 
         monkeypatch.setattr(routing, "nextpnr", nextpnr)
@@ -192,7 +200,7 @@ def route_with_own(fake_program, design_of, made_up_routing, monkeypatch):
             "my-router",
             f'''case "$*" in
             --help) echo "available: {placers}";;
-            *"--placer heap"*) echo "{routed(41)}"; touch attempt.json;;
+            *"--placer heap"*) echo "{routed(41)}";;
             *) {script};;
             esac''',
         )
@@ -215,6 +223,27 @@ def test_a_placement_that_never_settles_gives_way_to_the_other_placer(route_with
     assert best.seed == 2 and "does not settle" in notes[0]
 
 
+def test_seeds_run_side_by_side_and_those_not_needed_are_stopped(route_with_own, monkeypatch):
+    monkeypatch.setattr(routing, "_spare_routers", lambda family: 3)
+    script = f"""case "$*" in
+        *"--seed 1"*) until [ -e third ]; do sleep 0.01; done; rm third; echo "{routed(30)}";;
+        *"--seed 2"*) echo "{routed(41)}";;
+        *) touch third; exec sleep 600;;
+        esac"""
+    assert route_with_own("sa, heap, static", script)[0].seed == 2
+
+
+def test_the_gowin_router_is_never_asked_for_the_static_placer(tmp_path):
+    assert routing._placer(family_of(load_board("tangnano9k")), tmp_path) == "heap"
+
+
+def test_slow_block_ram_limits_an_ecp5s_clock(tmp_path):
+    family = family_of(load_board("ulx3s-25f"))
+    for mode, mhz in ("NORMAL", 160), ("READBEFOREWRITE", 139.1):
+        (tmp_path / "routed.config").write_text(f"enum: EBR0.DP16KD.WRITEMODE_A {mode}\n")
+        assert family.safe_mhz(tmp_path / "routed.json", 160) == pytest.approx(mhz, abs=0.01)
+
+
 def test_a_design_that_overflows_is_stopped_at_once(route_with_own):
     with pytest.raises(routing.Overflow, match="6,000 of 5,280"):
         route_with_own("sa, heap, static", f'echo "{router_log(6000)}"; exec sleep 600')
@@ -224,3 +253,8 @@ def test_routing_that_never_ends_is_stopped(route_with_own, monkeypatch):
     monkeypatch.setattr(routing, "_LEAST_TIMEOUT", -10_000)
     with pytest.raises(routing.Overflow, match="too crowded"):
         route_with_own("sa, heap, static", f'echo "{router_log()}"; exec sleep 600')
+
+
+def test_gowin_synthesis_is_not_offered_the_ram_that_nextpnr_cannot_time():
+    script = "\n".join(family_of(load_board("tangnano9k")).synthesis())
+    assert re.findall(r"ram block \$__GOWIN_(\w+)_", script) == ["SP", "SDP"]

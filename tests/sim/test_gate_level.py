@@ -55,5 +55,5 @@ def test_every_shape_of_block_ram(name, tmp_path):
     assert len(set(logits[:, 0])) == len(images)
     write_test_bench(tmp_path, images, logits)
 
-    bitstream.synthesise(write_design(tmp_path, board, tmp_path).family, tmp_path)
+    bitstream.synthesise(write_design(tmp_path, board, tmp_path))
     gate_level.check_netlist(tmp_path, board, tmp_path / VECTORS)

@@ -1,22 +1,28 @@
 """Gathers what a small host needs to use a bitstream, with no nearfab installed."""
 
 import json
-import shlex
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
+from nearfab.board.c_header import c_header
 from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 from nearfab.core.board import Board
 from nearfab.core.errors import BadInput
 from nearfab.core.files import HW
 from nearfab.core.ports import VECTORS
+from nearfab.core.preparation import Preparation
 from nearfab.toolchain.families import family_of
-from nearfab.toolchain.flash import loader_command
+from nearfab.toolchain.flash import load_plan, weights_offset
+from nearfab.toolchain.loader import LOADER_FILE, WEIGHTS_FILE
 
 _PACKAGE = Path(__file__).parents[1]
-_MODULES = ("board/driver.py", "board/protocol.py", "core/errors.py", "core/preparation.py")
+_MODULES = (
+    *("board/driver.py", "board/protocol.py"),
+    *("core/errors.py", "core/preparation.py", "toolchain/loader.py"),
+)
+_LASTING = "`flash.py` loads the FPGA's RAM; add `--to flash` to make the design last."
 _REQUIREMENTS = "numpy\npillow\npyserial\n"
 
 
@@ -28,6 +34,7 @@ def write_bundle(
         raise BadInput(f"{destination} already exists. Name a new folder for the bundle.")
     bitstream = family_of(board).bitstream
     info = DeviceInfo.load(run / "bitstream" / DEVICE_FILE)
+    weights_at = weights_offset(run / "bitstream", board)
     copies = {
         bitstream: run / "bitstream" / bitstream,
         DEVICE_FILE: run / "bitstream" / DEVICE_FILE,
@@ -40,10 +47,17 @@ def write_bundle(
     texts = {
         "classes.json": json.dumps(list(classes), indent=2) + "\n",
         "requirements.txt": _REQUIREMENTS,
-        "README.md": _readme(board, bitstream, info),
-        "c/nearfab_design.h": c_header(info, classes),
-        **{f"nearfab/{package}__init__.py": "" for package in ("", "board/", "core/")},
+        "README.md": _readme(board, bitstream, info, weights_at),
+        "c/nearfab_design.h": c_header(info, classes, Preparation.load(preparation)),
+        **{
+            f"nearfab/{package}__init__.py": "" for package in ("", "board/", "core/", "toolchain/")
+        },
     }
+    if weights_at:
+        copies[WEIGHTS_FILE] = run / "bitstream" / WEIGHTS_FILE
+    if board.loader:
+        copies["flash.py"] = _PACKAGE / "board" / "standalone_flash.py"
+        texts[LOADER_FILE] = load_plan(run / "bitstream", board).to_json()
     contents = {name: source.read_bytes() for name, source in copies.items()}
     contents |= {name: text.encode() for name, text in texts.items()}
 
@@ -57,37 +71,21 @@ def write_bundle(
     return destination
 
 
-def c_header(info: DeviceInfo, classes: Sequence[str]) -> str:
-    design = ", ".join(f"{byte:#04x}" for byte in bytes.fromhex(info.design))
-    height, width, channels = info.shape
-    constants = {"BAUD": info.baud, "HEIGHT": height, "WIDTH": width, "CHANNELS": channels}
-    constants |= {"CLASSES": info.classes, "LOGIT_EXPONENT": info.logit_exponent}
-    sizes = f"{info.image_bytes}, {info.buffer_bytes}, {info.classes}, {info.logit_bytes}"
-    return "\n".join(
-        [
-            "/* The constants of one bitstream, for nearfab.h. */",
-            "#pragma once",
-            '#include "nearfab.h"',
-            *(f"#define NEARFAB_{name} ({value}L)" for name, value in constants.items()),
-            f"static const nearfab_design NEARFAB_DESIGN = {{{{{design}}}, {sizes}}};",
-            "static const char *const NEARFAB_CLASS_NAMES[] = {",
-            *(f"    {_c_string(name)}," for name in classes),
-            "};\n",
-        ]
-    )
-
-
-def _c_string(text: str) -> str:
-    """UTF-8, with all but plain characters in octal: that rules out trigraphs and comments too."""
-    plain = (
-        chr(byte) if bytes([byte]).isalnum() or byte in b" _-." else f"\\{byte:03o}"
-        for byte in text.encode(errors="surrogateescape")
-    )
-    return f'"{"".join(plain)}"'
-
-
-def _readme(board: Board, bitstream: str, info: DeviceInfo) -> str:
-    load = shlex.join(loader_command(board, bitstream)) if board.loader else f"# load {bitstream}"
+def _readme(board: Board, bitstream: str, info: DeviceInfo, weights_at: int | None) -> str:
+    load, rows = "python flash.py", []
+    if weights_at:
+        rows.append(f"| `{WEIGHTS_FILE}` | the weights, for the flash at {weights_at:#x} |\n")
+    if board.loader:
+        rows.append(f"| `{LOADER_FILE}` | how `flash.py` calls openFPGALoader |\n")
+    else:
+        load = f"# load {bitstream}" + f" and {WEIGHTS_FILE}" * bool(weights_at)
+    lasting = board.loader and board.loader.ram
+    note = f"{board.note} {_LASTING if lasting else ''}".strip()
     return Template((HW / "bundle" / "README.md").read_text()).substitute(
-        board=board.name, load=load, baud=f"{info.baud:,}", note=board.note, bitstream=bitstream
+        board=board.name,
+        load=load,
+        baud=f"{info.baud:,}",
+        note=note,
+        bitstream=bitstream,
+        rows="".join(rows),
     )

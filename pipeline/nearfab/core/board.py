@@ -150,6 +150,21 @@ class Loader(Section):
     """openFPGALoader's --cable."""
     ram: bool = True
     """Whether the FPGA can be loaded without writing its flash."""
+    dfu: bool = False
+    """It is loaded through a DFU bootloader, which chooses the address itself."""
+    bootloader_bytes: int = Field(default=0, ge=0, multiple_of=ERASE_BYTES)
+    """The start of the flash that a bootloader may take. It starts the bitstream that follows."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_bootloaders(cls, values: Any) -> Any:
+        """Copies of 0.2.0's board files do not mention theirs."""
+        match values:
+            case {"board": "ulx3s"}:
+                return {"bootloader_bytes": 0x20_0000, **values}
+            case {"board": "orangeCrab"}:
+                return {"dfu": True, **values}
+        return values
 
 
 class Board(Stored):
@@ -218,6 +233,11 @@ class Board(Stored):
                 raise ValueError(f"[{name}] and [chip.{name}] go together")
         if self.sdram and not self.flash:
             raise ValueError("[sdram] needs a [flash] to be filled from")
+        if self.flash and self.loader:
+            if self.loader.dfu:
+                raise ValueError("a DFU loader cannot write weights at an offset: remove [flash]")
+            if self.flash.weights_offset <= self.loader.bootloader_bytes:
+                raise ValueError("flash.weights_offset must lie past the bootloader and bitstream")
         if (
             self.flash
             and chip.flash

@@ -1,6 +1,7 @@
 """From a compiled core to a bitstream, at the fastest clock that its routing allows."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from amaranth import Const
@@ -13,8 +14,19 @@ from nearfab.core.settings.device import DeviceSettings
 from nearfab.shell import baud
 from nearfab.shell.design import SOURCES, Design, write_design, write_verilog
 from nearfab.sim import gate_level
-from nearfab.toolchain import routing, tools
+from nearfab.toolchain import engine_cache, routing, tools
 from nearfab.toolchain.families.base import NETLIST, Bitstream, OpenFamily, Resources, VendorFamily
+
+
+@dataclass(frozen=True)
+class _Request:
+    design: Design
+    family: OpenFamily
+    settings: DeviceSettings
+    vectors: Path
+    goal_mhz: float
+    asked: bool
+    """Whether the user's frame rate needs that clock, or it is only the board's usual one."""
 
 
 def build_bitstream(
@@ -30,6 +42,7 @@ def build_bitstream(
 
     It tries further seeds while the clock is under `goal_mhz`, and returns the best in any case.
     If `rtl` has test vectors, the synthesised netlist must answer them exactly.
+    An engine whose program is not in the bitstream is routed once, and then comes from a cache.
     """
     settings = settings or DeviceSettings()
     design = write_design(rtl, board, folder, settings, latency_cycles)
@@ -38,14 +51,35 @@ def build_bitstream(
         return family.build(folder, design.planned.pll.mhz, design.planned.baud)
     assert isinstance(family, OpenFamily)
 
-    synthesise(family, folder)
     least = goal_mhz or design.planned.pll.mhz
     goal = next((t for t in design.timings if t.pll.mhz >= least), design.timings[-1])
+    request = _Request(design, family, settings, rtl / VECTORS, goal.pll.mhz, bool(goal_mhz))
+    if design.spec.ports.program is None:
+        return _build(request)
+    with engine_cache.entry(_engine_key(request)) as entry:
+        reused = _reuse(request, entry)
+        if reused is None:
+            built = _build(request)
+            _keep(request, built, entry)
+            return built
+    with progress.task("Checking the new program on the engine's netlist", 1):
+        gate_level.check_netlist(folder, board, request.vectors)
+    return reused
+
+
+def _build(request: _Request) -> Bitstream:
+    design, family, folder = request.design, request.family, request.design.folder
+    synthesise(design)
     # The router uses one processor core, so this check costs no time on another.
     with ThreadPoolExecutor(1) as beside:
-        check = beside.submit(gate_level.check_netlist, folder, board, rtl / VECTORS)
+        check = beside.submit(gate_level.check_netlist, folder, family.board, request.vectors)
         best, notes = routing.best_routing(
-            folder, family, settings, design.planned.pll.mhz, goal.pll.mhz, bool(goal_mhz)
+            folder,
+            family,
+            request.settings,
+            design.planned.pll.mhz,
+            request.goal_mhz,
+            request.asked,
         )
         check.result()
     timing = baud.fastest(design.timings, best.fmax_mhz)
@@ -69,16 +103,64 @@ def build_bitstream(
     )
 
 
+def _engine_key(request: _Request) -> str:
+    """Of all that the bitstream follows from. The goal is left out, since the program sets it."""
+    design, family, settings = request.design, request.family, request.settings
+    sources = [design.folder / name for name in (*SOURCES, family.constraints_file)]
+    # The scripts and the margins are in nearfab's own code, which its version may not identify.
+    code = [Path(__file__), *sorted(Path(routing.__file__).parent.rglob("*.py"))]
+    values = (
+        family.board.chip.family,
+        family.part,
+        design.timings,
+        design.planned,
+        (settings.router_seed, settings.router_tries),
+        [tool.version() for tool in family.tools()],
+    )
+    return engine_cache.key_of([*sources, *code], values)
+
+
+def _keep(request: _Request, built: Bitstream, entry: engine_cache.Entry) -> None:
+    folder = request.design.folder
+    files = [folder / name for name in (*SOURCES, NETLIST)]
+    files += [built.path, *folder.glob("*.log"), *folder.glob("*.ys")]
+    figures = {name: value for name, value in vars(built).items() if name != "path"}
+    entry.store(files, {"figures": figures, "goal_mhz": request.goal_mhz, "asked": request.asked})
+
+
+def _reuse(request: _Request, entry: engine_cache.Entry) -> Bitstream | None:
+    """None if there is no such engine, or if further seeds might reach a goal that it misses."""
+    design, stored = request.design, entry.read()
+    if stored is None:
+        return None
+    figures = stored.about["figures"]
+    # Seeds were tried until one met the goal of that time. Only a goal that was not asked for lets
+    # a large design settle for less.
+    gave_up = figures["clock_mhz"] < stored.about["goal_mhz"]
+    tried_enough = gave_up and stored.about["asked"] >= request.asked
+    if figures["clock_mhz"] < request.goal_mhz and not tried_enough:
+        return None
+    timing = baud.fastest(design.timings, figures["clock_mhz"])
+    assert timing is not None
+    stored.restore(design.folder)
+    design.save_info(timing)
+    figures |= {"notes": tuple(figures["notes"]), "reused": True}
+    return Bitstream(design.folder / request.family.bitstream, **figures)
+
+
 def count_resources(rtl: Path, board: Board, folder: Path) -> Resources:
     """What core and link take together, even beyond the chip. Nothing is placed or routed."""
-    family = write_design(rtl, board, folder).family
+    design = write_design(rtl, board, folder)
+    family = design.family
     if not isinstance(family, OpenFamily):
         raise BadInput(f"Only the vendor's tools can count resources on {board.name}.")
-    synthesise(family, folder)
+    synthesise(design)
     return routing.resources(family, routing.nextpnr(family, folder, ["--pack-only"], "pack.log"))
 
 
-def synthesise(family: OpenFamily, folder: Path) -> None:
+def synthesise(design: Design) -> None:
+    family, folder = design.family, design.folder
+    assert isinstance(family, OpenFamily)
     script = [f"read_verilog {' '.join(SOURCES)}", *family.synthesis()]
     script += ["blackbox =A:whitebox", "hierarchy -check -purge_lib", "stat"]
     with progress.task("Synthesising", 1):
@@ -87,7 +169,7 @@ def synthesise(family: OpenFamily, folder: Path) -> None:
 
 def _pack(design: Design, family: OpenFamily, timing: baud.Timing) -> None:
     family.pack(design.folder, timing.pll, Const(timing.step, timing.step_bits))
-    for bulky in (*design.folder.glob("routed.*"), *design.folder.glob("attempt.*")):
+    for bulky in design.folder.glob("routed.*"):
         bulky.unlink()
     write_verilog(design, timing)
     design.save_info(timing)

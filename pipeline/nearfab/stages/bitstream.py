@@ -21,7 +21,7 @@ _SETTINGS = {"baud", "max_clock_mhz", "router_seed", "router_tries"}
 _SAFE_SHARE, _SHRINK = 0.9, 0.92
 # A wider design tends to route a little slower.
 _CLOCK_MARGIN = 0.95
-_VIVADO_FOLDER, _VIVADO_MARK = "vivado", ".nearfab"
+_PROJECT_MARK = ".nearfab"
 
 
 def _compiled(run: Run) -> dict[str, Any]:
@@ -30,19 +30,33 @@ def _compiled(run: Run) -> dict[str, Any]:
     return record.sections["firmware"]
 
 
-def _uses_vivado(run: Run) -> bool:
-    return run.board.chip.family == "xilinx" and not run.board.hls_only
+def _vendor_project(run: Run) -> Path | None:
+    from nearfab.toolchain.families import family_of
+    from nearfab.toolchain.families.base import VendorFamily
+
+    family = family_of(run.board)
+    return run.path(family.project_folder) if isinstance(family, VendorFamily) else None
+
+
+def _chosen_tools(run: Run) -> dict[str, str]:
+    """Those that a variable names. The packaged ones are left out: an upgrade rebuilds nothing."""
+    from nearfab.toolchain.families import tools_of
+
+    used = () if run.board.hls_only else tools_of(run.board.chip.family)
+    return {tool.variable: tool.version() for tool in used if tool.chosen}
 
 
 def _check(run: Run) -> None:
-    project = run.path(_VIVADO_FOLDER)
-    if _uses_vivado(run) and project.exists() and not (project / _VIVADO_MARK).exists():
-        raise BadInput(f"nearfab did not make {project}. Move it, or choose another --out.")
-    if not run.board.hls_only:
-        from nearfab.shell import baud
-        from nearfab.toolchain.families import family_of
+    from nearfab.shell import baud
+    from nearfab.toolchain.families import family_of
 
-        baud.timings(family_of(run.board), run.settings.device)
+    if run.board.hls_only:
+        return
+    project = _vendor_project(run)
+    if project and project.exists() and not (project / _PROJECT_MARK).exists():
+        raise BadInput(f"nearfab did not make {project}. Move it, or choose another --out.")
+    baud.timings(family_of(run.board), run.settings.device)
+    _chosen_tools(run)
 
 
 def _build(job: Job) -> None:
@@ -54,11 +68,10 @@ def _build(job: Job) -> None:
         return _build_hls(job)
     compiled, rate = _compiled(run), run.settings.firmware.frames_per_second
     interval = compiled["interval_cycles"]
-    if _uses_vivado(run):
-        # The project must outlive the stop that comes when Vivado is missing.
-        folder = run.path(_VIVADO_FOLDER)
+    if folder := _vendor_project(run):
+        # The project must outlive the stop that comes when the vendor's tools are missing.
         folder.mkdir(exist_ok=True)
-        (folder / _VIVADO_MARK).touch()
+        (folder / _PROJECT_MARK).touch()
     else:
         # The tools of a run that was killed may still be writing in its folder.
         folder = Path(tempfile.mkdtemp(dir=job.work)) / "bitstream"
@@ -77,8 +90,12 @@ def _build(job: Job) -> None:
 
     used = {name: getattr(built, name) for name in _RESOURCES}
     clocks = {"clock_mhz": built.clock_mhz, "fmax_mhz": built.fmax_mhz}
-    rates = {"frames_per_second": built.clock_mhz * 1e6 / interval}
+    rates = {
+        "frames_per_second": built.clock_mhz * 1e6 / interval,
+        "latency_ms": compiled["latency_cycles"] / built.clock_mhz / 1000,
+    }
     job.sections["firmware"] = used | clocks | rates
+    job.figures["reused_engine"] = built.reused
     job.detail |= {
         "used": used,
         "available": {name: getattr(run.board.chip, name) for name in _RESOURCES},
@@ -88,7 +105,7 @@ def _build(job: Job) -> None:
     job.summary = (
         f"{built.clock_mhz:.4g} MHz; {built.luts:,} LUTs ({built.luts / run.board.chip.luts:.0%}), "
         f"{built.dsps} DSPs, {built.brams} RAMs"
-    )
+    ) + "; reused a routed engine, with no synthesis" * built.reused
 
 
 def _build_hls(job: Job) -> None:
@@ -135,6 +152,7 @@ STAGE = Stage(
         run.board,
         run.settings.device.model_dump(include=_SETTINGS),
         run.settings.firmware.frames_per_second,
+        *_chosen_tools(run).items(),
     ],
     build=_build,
     gate=_gate,

@@ -1,46 +1,47 @@
-"""Loads a bitstream onto a board, through openFPGALoader."""
+"""Loads a run's bitstream onto the board that a board file describes."""
 
-import shlex
-import subprocess
 from pathlib import Path
-from typing import Literal
 
 from nearfab.core import progress
 from nearfab.core.board import Board
-from nearfab.core.errors import BadInput, NearfabError
-from nearfab.toolchain import tools
+from nearfab.core.errors import BadInput
 from nearfab.toolchain.families import family_of
-
-LOADER = "openFPGALoader"
-ADVICE = "Install it: `apt install openfpgaloader`, or `brew install openfpgaloader`."
-Target = Literal["ram", "flash"]
+from nearfab.toolchain.loader import WEIGHTS_FILE, LoadPlan, Target
 
 
-def loader_command(board: Board, bitstream: str, target: Target | None = None) -> list[str]:
-    """The default target is RAM, where the board allows it, because that overwrites nothing."""
-    loader = board.loader
+def weights_offset(folder: Path, board: Board) -> int | None:
+    """None if the design in `folder` has its weights in its bitstream."""
+    if not (folder / WEIGHTS_FILE).exists():
+        return None
+    if board.flash is None:
+        raise BadInput(f"This design's weights go in a flash, and {board.name} describes none.")
+    return board.flash.weights_offset
+
+
+def load_plan(folder: Path, board: Board) -> LoadPlan:
+    """`folder` is a run's bitstream folder."""
+    family, loader, offset = family_of(board), board.loader, weights_offset(folder, board)
     if loader is None:
-        raise BadInput(f"{board.name} has no [loader] table, so load {bitstream} yourself.")
-    if target == "ram" and not loader.ram:
-        raise BadInput(f"{board.name} can be loaded only through its flash: use --to flash.")
-    command = [LOADER]
-    for option, name in (("--board", loader.board), ("--cable", loader.cable)):
-        command += [option, name] if name else []
-    to_ram = loader.ram and target != "flash"
-    return [*command, "--write-sram" if to_ram else "--write-flash", bitstream]
+        weights = f", and write {WEIGHTS_FILE} to its flash at {offset:#x}" if offset else ""
+        raise BadInput(
+            f"{board.name} has no [loader] table, so load {folder / family.bitstream} "
+            f"yourself{weights}."
+        )
+    options = {"--board": loader.board, "--cable": loader.cable}
+    return LoadPlan(
+        board=board.name,
+        options=[word for option, name in options.items() if name for word in (option, name)],
+        bitstream=family.bitstream,
+        ram=loader.ram,
+        weights_offset=offset,
+        bootloader_bytes=loader.bootloader_bytes,
+        plain_bitstream=family.plain_bitstream,
+        note=board.note,
+    )
 
 
 def flash(folder: Path, board: Board, target: Target | None = None) -> str:
-    """`folder` is a run's bitstream folder. Returns a sentence on what was done."""
-    bitstream = (folder / family_of(board).bitstream).absolute()
-    command = loader_command(board, str(bitstream), target)
-    tools.find_program(LOADER, f"{ADVICE} The command is: {shlex.join(command)}")
+    """Returns a sentence or two on what was done."""
+    plan = load_plan(folder, board)
     with progress.task(f"Loading {board.name}", 1):
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        said = " ".join((done.stderr.strip() or done.stdout.strip()).splitlines()[-3:])
-        advice = "Check that the board is plugged in, and run `nearfab doctor`."
-        raise NearfabError(f"{LOADER} failed: {said} {advice} {board.note}".rstrip())
-    if "--write-sram" in command:
-        return f"Loaded {bitstream.name} into {board.name}'s RAM, until it loses power."
-    return f"Wrote {bitstream.name} to {board.name}'s flash."
+        return plan.load(folder, target)

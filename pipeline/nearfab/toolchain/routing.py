@@ -1,10 +1,18 @@
 """Placement and routing with nextpnr, and what its log tells."""
 
 import logging
+import os
 import re
 import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Event
+
+import psutil
 
 from nearfab.core import progress
 from nearfab.core.errors import BadInput, DoesNotFit
@@ -25,6 +33,9 @@ _SPREADING_SHARE, _ROUTING_SHARE = 0.35, 0.45
 _LEAST_TIMEOUT = 900
 # Seeds differ by a fifth in their clock. On a large design, only a poor one is worth another try.
 _LARGE_LUTS, _POOR_CLOCK = 25_000, 0.8
+# About twice what a router takes, for each LUT that the chip has.
+_ROUTER_BYTES_PER_LUT, _LEAST_ROUTER_BYTES = 25_000, 2**29
+_MOST_ROUTERS = 8
 
 
 class Overflow(DoesNotFit):
@@ -56,10 +67,19 @@ def reported_mhz(output: str) -> float:
     return min(map(float, re.findall(r"Max frequency for clock .*: ([\d.]+) MHz", final)))
 
 
-def nextpnr(family: OpenFamily, folder: Path, arguments: list[str], log_name: str) -> str:
+def nextpnr(
+    family: OpenFamily,
+    folder: Path,
+    arguments: list[str],
+    log_name: str,
+    unwanted: Event | None = None,
+    title: str = "Placing and routing",
+) -> str:
+    """Setting `unwanted` stops it."""
     inputs = [*family.device_arguments(), *family.constraint_arguments(), "--json", NETLIST]
-    with progress.task("Placing and routing", 1) as advance:
-        return family.nextpnr.run([*inputs, *arguments], folder, log_name, _Watch(family, advance))
+    with progress.task(title, 1) as advance:
+        watch = _Watch(family, advance, unwanted or Event())
+        return family.nextpnr.run([*inputs, *arguments], folder, log_name, watch)
 
 
 def _placer(family: OpenFamily, folder: Path) -> str:
@@ -81,43 +101,99 @@ def best_routing(
 ) -> tuple[Routing, list[str]]:
     """Tries seeds until one reaches the goal. Leaves the best in routed.*, and says what it did.
 
+    The result is the same however many seeds run side by side, since they are judged in order.
     `asked`: the user needs this clock, so even a large design does not settle for less.
     """
     best, notes = None, []
-    suffixes = {"--write": ".json", **family.further_outputs}
-    outputs = [f"{option}=attempt{suffix}" for option, suffix in suffixes.items()]
-    aim = ["--freq", f"{planned_mhz:.2f}", "--timing-allow-fail"]
-    aim.append(f"--placer-heap-cell-placement-timeout={_PLACER_IMPATIENCE}")
     seeds = range(settings.router_seed, settings.router_seed + settings.router_tries)
-    placer = _placer(family, folder)
-    for seed in seeds:
-        arguments = [*aim, "--placer", placer, "--seed", str(seed), *outputs]
-        try:
-            output = nextpnr(family, folder, arguments, f"route-{seed}.log")
-        except tools.ToolFailed as failure:
-            # Another seed would take as long to time out.
-            last = seed == seeds[-1] or "stopped after" in failure.complaint
-            _check_worth_retrying(family, failure, last=last and best is None)
-            notes.append(f"Seed {seed} did not route: {failure.complaint}")
-            placer = "heap"
-        else:
-            fmax = family.safe_mhz(folder / "attempt.json", reported_mhz(output))
-            routing = Routing(seed, output, fmax)
-            if best is None or fmax > best.fmax_mhz:
-                best = routing
-                for attempt in folder.glob("attempt.*"):
-                    attempt.replace(attempt.with_stem("routed"))
-            settles = not asked and resources(family, routing.log).luts > _LARGE_LUTS
-            if fmax >= goal_mhz * (_POOR_CLOCK if settles else 1):
-                break
-            result = f"reached {fmax:.1f} MHz" if fmax else "broke hold time"
-            notes.append(f"Seed {seed} {result}; the aim is {goal_mhz:.1f} MHz.")
-        log.info("%s%s", notes[-1], " Trying another." * (seed != seeds[-1]))
+    with closing(_Attempts(folder, family, planned_mhz)) as attempts:
+        for index, seed in enumerate(seeds):
+            # At first, one core is left for the check of the netlist.
+            spare = _spare_routers(family) - (index == 0)
+            try:
+                output = attempts.output(seed, ahead=seeds[index + 1 :][: max(spare, 0)])
+            except tools.ToolFailed as failure:
+                # Another seed would take as long to time out.
+                last = seed == seeds[-1] or "stopped after" in failure.complaint
+                _check_worth_retrying(family, failure, last=last and best is None)
+                notes.append(f"Seed {seed} did not route: {failure.complaint}")
+                attempts.use_heap_placer()
+            else:
+                fmax = family.safe_mhz(folder / f"attempt-{seed}.json", reported_mhz(output))
+                if best is None or fmax > best.fmax_mhz:
+                    best = Routing(seed, output, fmax)
+                    for attempt in folder.glob(f"attempt-{seed}.*"):
+                        attempt.replace(attempt.with_stem("routed"))
+                settles = not asked and resources(family, output).luts > _LARGE_LUTS
+                if fmax >= goal_mhz * (_POOR_CLOCK if settles else 1):
+                    break
+                result = f"reached {fmax:.1f} MHz" if fmax else "broke hold time"
+                notes.append(f"Seed {seed} {result}; the aim is {goal_mhz:.1f} MHz.")
+            log.info("%s%s", notes[-1], " Trying another." * (seed != seeds[-1]))
     assert best is not None
     if notes:
         notes.append(f"Kept seed {best.seed}, at {best.fmax_mhz:.1f} MHz.")
         log.info(notes[-1])
     return best, notes
+
+
+def _spare_routers(family: OpenFamily) -> int:
+    """How many more than one this machine has the idle cores and the memory for."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    idle = (os.cpu_count() or 1) * (1 - psutil.cpu_percent(interval=0.1) / 100)
+    each = max(_LEAST_ROUTER_BYTES, _ROUTER_BYTES_PER_LUT * family.board.chip.luts)
+    return (
+        min(usable or 1, round(idle), psutil.virtual_memory().available // each, _MOST_ROUTERS) - 1
+    )
+
+
+class _Attempts:
+    """Routes seeds, some of them ahead of their turn. Each writes attempt-SEED.*."""
+
+    def __init__(self, folder: Path, family: OpenFamily, planned_mhz: float) -> None:
+        self._folder, self._family, self._planned_mhz = folder, family, planned_mhz
+        self._placer = _placer(family, folder)
+        self._pool = ThreadPoolExecutor(_MOST_ROUTERS)
+        self._started: dict[int, Future[str]] = {}
+        self._unwanted = Event()
+
+    def output(self, seed: int, ahead: Sequence[int]) -> str:
+        for other in (seed, *ahead):
+            if other not in self._started:
+                self._started[other] = self._pool.submit(copy_context().run, self._route, other)
+        # It stays listed until it ends, so that an interruption stops it too.
+        wait([self._started[seed]])
+        return self._started.pop(seed).result()
+
+    def use_heap_placer(self) -> None:
+        if self._placer != "heap":
+            self._stop()
+            self._placer = "heap"
+
+    def close(self) -> None:
+        self._stop()
+        self._pool.shutdown()
+        for attempt in self._folder.glob("attempt-*"):
+            attempt.unlink()
+
+    def _stop(self) -> None:
+        self._unwanted.set()
+        wait(self._started.values())
+        for seed in self._started:
+            (self._folder / f"route-{seed}.log").unlink(missing_ok=True)
+        self._started.clear()
+        self._unwanted.clear()
+
+    def _route(self, seed: int) -> str:
+        suffixes = {"--write": ".json", **self._family.further_outputs}
+        arguments = [
+            *("--freq", f"{self._planned_mhz:.2f}", "--timing-allow-fail"),
+            *("--placer", self._placer, "--seed", str(seed)),
+            f"--placer-heap-cell-placement-timeout={_PLACER_IMPATIENCE}",
+            *(f"{option}=attempt-{seed}{suffix}" for option, suffix in suffixes.items()),
+        ]
+        log_name, title = f"route-{seed}.log", f"Placing and routing, seed {seed}"
+        return nextpnr(self._family, self._folder, arguments, log_name, self._unwanted, title)
 
 
 def resources(family: OpenFamily, output: str) -> Resources:
@@ -155,12 +231,15 @@ def _check_worth_retrying(family: OpenFamily, failure: tools.ToolFailed, last: b
 class _Watch:
     """Shows a run's progress, and stops one that would never end."""
 
-    def __init__(self, family: OpenFamily, advance: progress.Advance) -> None:
+    def __init__(self, family: OpenFamily, advance: progress.Advance, unwanted: Event) -> None:
+        self._unwanted = unwanted
         self._advance, self._done, self._started = advance, 0.0, time.monotonic()
         # On a congested design the router may never finish. This is many times what it should need.
         self._timeout = _LEAST_TIMEOUT + 0.05 * family.board.chip.luts
 
     def __call__(self, output: str) -> str:
+        if self._unwanted.is_set():
+            return "it is no longer needed"
         steps = output.count(" steplen=")
         done = max(self._done, _share_done(output, steps))
         self._advance(done - self._done)

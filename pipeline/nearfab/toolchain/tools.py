@@ -104,6 +104,11 @@ class Tool:
             return f"{own} {Path(own).stat().st_mtime_ns}"
         return importlib.metadata.version(self.package)
 
+    @property
+    def chosen(self) -> bool:
+        """Whether the user's own stands in for the packaged one."""
+        return bool(os.environ.get(self.variable))
+
     def _own(self) -> str | None:
         name = os.environ.get(self.variable)
         return name and find_program(name, f"Correct the variable {self.variable}, or unset it.")

@@ -1,5 +1,6 @@
 """Gowin GW1N."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from itertools import product
 from pathlib import Path
@@ -55,7 +56,17 @@ class Gowin(OpenFamily):
         ]
 
     def synthesis(self) -> list[str]:
-        return ["synth_gowin -top top -family gw1n -run :check"]
+        # nextpnr does not time the second port of a true dual-port RAM, so Yosys is offered only
+        # the other kinds. One port that writes and one that reads is all that a design needs.
+        library = (tools.yosys_share() / "gowin" / "brams.txt").read_text()
+        timed = re.sub(r"ram block \$__GOWIN_DP_ \{.*?^\}", "", library, flags=re.S | re.M)
+        synthesise = "synth_gowin -top top -family gw1n"
+        return [
+            f"{synthesise} -run :map_ram",
+            f"write_file timed-rams.txt <<library\n{timed}\nlibrary",
+            "memory_libmap -lib +/gowin/lutrams.txt -lib timed-rams.txt",
+            f"{synthesise} -run map_ram:check",
+        ]
 
     def device_arguments(self) -> list[str]:
         return ["--device", self.part.device, "--vopt", f"family={self.part.series}"]
