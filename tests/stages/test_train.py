@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from tests.scenes import dataset_of, spectra, strokes
 
 from nearfab.core.dataset import Dataset, Split
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.recipe import Conv, Dense, Pool, Recipe, ResponseNorm, load_recipe
 from nearfab.nn import augmentation
 from nearfab.stages import hardware_gate, train
+from tests.scenes import dataset_of, spectra, strokes
 from tests.synthetic import make_dataset
 
 
