@@ -88,5 +88,7 @@ def _resized(images: Images, size: Pair) -> Images:
     resized = np.empty((len(images), *size, images.shape[3]), np.uint8)
     for index, channel in np.ndindex(len(images), images.shape[3]):
         plane = Image.fromarray(images[index, :, :, channel])
-        resized[index, :, :, channel] = plane.resize(size[::-1], Image.Resampling.BILINEAR)
+        resized[index, :, :, channel] = np.asarray(
+            plane.resize(size[::-1], Image.Resampling.BILINEAR)
+        )
     return resized

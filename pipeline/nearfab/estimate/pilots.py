@@ -28,7 +28,8 @@ def corrected(
     chosen: Candidate, cheapest: Callable[[float], Candidate | None], pilot: Pilot
 ) -> Candidate:
     """`chosen`, or a smaller design that should do as well. `cheapest` takes a capacity."""
-    trained, pilots = cache(pilot), {}
+    trained = cache(pilot)
+    pilots: dict[int, float] = {}
     while chosen.network.macs >= _LEAST_MACS:
         quarter, sixteenth = (cheapest(chosen.capacity / by) for by in (4, 16))
         if not (quarter and sixteenth and sixteenth.capacity < quarter.capacity < chosen.capacity):

@@ -28,15 +28,15 @@ class Method(Section):
     """Draw images of rare classes more often: 0 as they come, 1 all classes alike. Default 0.5."""
 
     shift: float | None = Field(None, ge=0, le=0.5)
-    """The largest random shift, as a share of each side."""
+    """The largest random shift, as a share of each side. Default: to 0.075, if labels allow."""
     rotation: float | None = Field(None, ge=0, le=180)
-    """The largest random rotation, in degrees."""
+    """The largest random rotation, in degrees. Default: up to 10, if labels allow."""
     zoom: float | None = Field(None, ge=0, le=0.5)
-    """The largest random change of scale, as a share."""
+    """The largest random change of scale, as a share. Default: up to 0.1, if labels allow."""
     crop: float | None = Field(None, gt=0, le=1)
-    """Resize, then crop at random, keeping at least this share of each side."""
+    """Crop at random, keeping at least this share of each side. Default: by evidence."""
     flip: Literal["none", "horizontal", "vertical", "both"] | None = None
-    """Random mirroring. Off unless asked for, because it can change a label."""
+    """Random mirroring. Default: "horizontal" where it is shown to keep labels, else "none"."""
     colour_noise: NonNegativeFloat | None = None
     """The deviation of AlexNet's noise along the principal components of colour; 0.1 is usual."""
 
@@ -57,7 +57,7 @@ class Method(Section):
 
 class TrainSettings(Method):
     min_accuracy: float | None = Field(None, ge=0, le=1)
-    """Fail unless validation accuracy reaches this share."""
+    """Fail unless validation accuracy reaches this share. It replaces the floor and class gates."""
     tune_rounds: NonNegativeInt = 0
     """Retrain up to this many times, growing, shrinking or regularising as the diagnosis says."""
 
