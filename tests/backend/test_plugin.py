@@ -127,8 +127,7 @@ def test_a_wide_layer_on_a_large_image_is_folded_or_refused(tmp_path):
     ("nodes", "complaint"),
     [
         (quant("i", "x", 1, 8) + "y = Tanh (i)", "'Tanh_0'.*no counterpart"),
-        (quant("y", "x", 1, 8, zero=2), "zero point"),
-        (quant("i", "x", 1, 8) + quant("v", "w", 0.3, 4) + "y = MatMul (i, v)", "power of two"),
+        (quant("i", "x", 1, 8) + "y = MatMul (i, w)", "weights wider than"),
     ],
 )
 def test_what_cannot_be_exact_is_refused_at_conversion(nodes, complaint, tmp_path):

@@ -164,12 +164,15 @@ def test_files_of_both_generations_freeze_exactly(library, suffix, make, tmp_pat
     [
         (lambda: L.UpSampling2D(name="odd"), "UpSampling2D"),
         (lambda: L.Conv2D(2, 1, activation="tanh", name="odd"), "tanh"),
-        (lambda: L.Conv2D(2, 1, activation="softmax", name="odd"), "softmax"),
+        (lambda: L.Conv2D(2, 1, activation="softmax", name="odd"), "not over all"),
         (lambda: keras.Sequential([L.AvgPool2D(2, padding="same", name="odd"), L.ReLU()]), "edges"),
-        (lambda: L.BatchNormalization(axis=1, name="odd"), "axis"),
+        (
+            lambda: keras.Sequential([L.BatchNormalization(1, name="odd"), L.ReLU()]),
+            "pixel to pixel",
+        ),
         (lambda: L.ReLU(threshold=1.0, name="odd"), "threshold"),
         (lambda: L.MaxPooling2D(1, data_format="channels_first", name="odd"), "channels-first"),
-        (lambda: keras.Sequential([L.Reshape((2, 7, 7)), L.Conv2D(1, 1, name="odd")]), "order"),
+        (lambda: keras.Sequential([L.Reshape((2, 7, 7)), L.Conv2D(1, 1, name="odd")]), "reshaped"),
     ],
 )
 def test_what_has_no_exact_form_is_refused_by_name(make, words):

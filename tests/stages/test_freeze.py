@@ -111,5 +111,5 @@ def test_one_sigmoid_serves_two_classes_and_no_more(frozen, tmp_path):
     weights, bias = map(np.diff, nearest_mean(data.train.images, data.train.labels))
     path = save_keras(tmp_path / "mine.keras", weights, bias, "sigmoid")
     assert frozen(path, data).figures["accuracy"] == 1
-    with pytest.raises(BadInput, match="2 outputs, but the data has 3 classes"):
+    with pytest.raises(BadInput, match="1 output, but the data has 3 classes"):
         frozen(path)

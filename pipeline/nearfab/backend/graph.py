@@ -20,8 +20,10 @@ from nearfab.core import reference
 from nearfab.core.errors import BadInput
 from nearfab.core.integer import MAX_WEIGHT_BITS, unit_bits
 from nearfab.core.network import INPUT, LINEAR, Add, Format, Layer, Network
-from nearfab.core.onnx.operators import OPERATORS, Call, quantized_constant
-from nearfab.core.onnx.tidy import tidy
+from nearfab.core.onnx.call import Call
+from nearfab.core.onnx.importer import finished
+from nearfab.core.onnx.operators import OPERATORS
+from nearfab.core.onnx.quantizers import quant_of_constant
 from nearfab.core.onnx.tracer import Index, Tracer, Unsupported, View, trace_any_layout
 
 WAY_OUT = "save the model and give the file to `nearfab run --model`, which reads it itself"
@@ -78,7 +80,7 @@ def has_quant_nodes(model: ModelGraph) -> bool:
 def read_graph(model: ModelGraph) -> Reading:
     """The network to build."""
     reading = trace_graph(model, typed=not has_quant_nodes(model))
-    return replace(reading, network=tidy(reading.network), views={})
+    return replace(reading, network=finished(reading.network), views={})
 
 
 def trace_graph(model: ModelGraph, typed: bool) -> Reading:
@@ -292,7 +294,7 @@ def quantize_constants(model: ModelGraph) -> None:
         if isinstance(node, hls.Quant | hls.BipolarQuant) and isinstance(sources[0], hls.Constant):
             call = _quant_call(node, [source.get_attr("value") for source in sources])
             with _blamed(node):
-                value = {"value": quantized_constant(call)}
+                value = {"value": quant_of_constant(call)}
             model.graph[node.name] = model.make_node(
                 hls.Constant, node.name, value, [], node.outputs
             )

@@ -1,126 +1,160 @@
-"""Trained models in files, Keras or ONNX: as Networks, and as their own libraries run them."""
+"""Keras, ONNX and TFLite files: as Networks, and as their own libraries run them."""
 
-import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from numpy.typing import NDArray
-from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
+from nearfab.core import endings
+from nearfab.core.dataset import Dataset
 from nearfab.core.errors import BadInput
+from nearfab.core.model_kinds import file_format
 from nearfab.core.network import LINEAR, Conv, Network, Shape
-from nearfab.core.onnx import read_onnx
+from nearfab.core.onnx.execute import onnx_arrangements, qonnx_outputs
+from nearfab.core.onnx.execute import onnx_outputs as onnx_outputs
+from nearfab.core.onnx.importer import naming
 from nearfab.core.onnx.load import is_quantized, load_model
+from nearfab.core.onnx.read import from_onnx, has_integer_operators, input_range
+from nearfab.core.onnx.tracer import Quantizers
 from nearfab.core.settings.train import TrainSettings
 from nearfab.nn.freeze import to_network
 from nearfab.nn.load import load_keras
 from nearfab.nn.scaling import Scaling
+from nearfab.nn.tflite.interpreter import tflite_outputs
+from nearfab.nn.tflite.load import load_tflite
+from nearfab.nn.tflite.read import from_tflite
 
 Array = NDArray[Any]
 
-_BATCH_VALUES = 1 << 17
-_RUNTIME_ERRORS = (
-    runtime.Fail,
-    runtime.InvalidArgument,
-    runtime.InvalidGraph,
-    runtime.NotImplemented,
-    runtime.RuntimeException,
-)
+_ORDERS = ((0, 1, 2, 3), (0, 3, 1, 2), (0, 2, 1, 3))
+"""The arrangements of an image's axes that a model may take. Only Keras says which."""
+_TRIAL_INPUTS = 8
+
+
+class TrainedModel:
+    """A model's file, which is opened once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.format = path, file_format(path)
+
+    @cached_property
+    def _model(self) -> Any:
+        if self.format == "tflite":
+            with naming(self.path):
+                return load_tflite(self.path)
+        return load_model(self.path) if self.format == "onnx" else load_keras(self.path)
+
+    @property
+    def is_qonnx(self) -> bool:
+        return self.format == "onnx" and is_quantized(self._model)
+
+    @property
+    def is_int8(self) -> bool:
+        """Whether TFLite's or ONNX's own quantizers made it: to any width, or the weights alone."""
+        if self.format == "tflite":
+            return self._model.is_quantized
+        return self.format == "onnx" and not self.is_qonnx and has_integer_operators(self._model)
+
+    @cached_property
+    def input_range(self) -> tuple[float, float] | None:
+        """The lowest and the highest value of a quantized input."""
+        if self.format == "keras":
+            return None
+        model = self._model
+        with naming(self.path):
+            return model.input_range if self.format == "tflite" else input_range(model)
+
+    def scaling(self, settings: TrainSettings, dataset: Dataset | None = None) -> Scaling:
+        return Scaling.of(settings, dataset, self.input_range if self.is_int8 else None)
+
+    def network(
+        self, scaling: Scaling, shape: Shape | None = None, quantizers: Quantizers = "ignore"
+    ) -> Network:
+        """The model as a function of raw pixels. `quantizers` matters for an int8 model alone."""
+        if self.format == "keras":
+            return scaling.ahead_of(to_network(self._model, shape))
+        model, read = self._model, from_tflite if self.format == "tflite" else from_onnx
+        if not (self.is_qonnx or quantizers == "round"):
+            with naming(self.path):
+                network = read(model, shape, quantizers=quantizers)
+            return scaling.ahead_of(network)
+        if scaling.reverse:
+            raise BadInput(f"{self.path.name} is quantized, so its channels cannot be reversed.")
+        with naming(self.path):
+            return read(model, shape, scaling.scale, scaling.offset, "round")
+
+    def outputs(self, inputs: Array, logits: Array) -> Array | None:
+        """What the model's own library gives, or None if qonnx cannot run it.
+
+        `logits` are nearfab's for the same inputs. They show how the model wants them arranged.
+        """
+        if self.format == "keras":
+            return _keras_outputs(self._model, inputs)
+
+        def distance(arranged: Array) -> float:
+            found = self._run(arranged[:_TRIAL_INPUTS])
+            return np.inf if found is None else difference(logits[:_TRIAL_INPUTS], found).mean()
+
+        arrangements = list(self._arrangements(inputs))
+        if not arrangements:
+            raise BadInput(f"ONNX Runtime cannot run {self.path.name} on these images.")
+        first, *others = arrangements
+        return self._run(min(first, *others, key=distance) if others else first)
+
+    def _arrangements(self, inputs: Array) -> Iterator[Array]:
+        seen = set()
+        for order in _ORDERS:
+            # Moving an axis of one entry changes nothing, unless the model leaves its sizes open.
+            moved = tuple(axis for axis in order if inputs.shape[axis] > 1)
+            if self.format == "onnx" and not self.is_qonnx:
+                yield from onnx_arrangements(self.path, inputs.transpose(order))
+            elif moved not in seen:
+                yield inputs.transpose(order)
+            seen.add(moved)
+
+    def _run(self, inputs: Array) -> Array | None:
+        if self.format == "tflite":
+            return tflite_outputs(self.path, inputs)
+        return (
+            qonnx_outputs(self._model, inputs) if self.is_qonnx else onnx_outputs(self.path, inputs)
+        )
 
 
 def read_scaled(path: Path, settings: TrainSettings, shape: Shape | None = None) -> Network:
-    """The network in a .keras, .h5 or .onnx file, with the scaling that `settings` state."""
-    scaling = Scaling.of(settings)
-    if _is_onnx(path) and is_quantized(load_model(path)):
-        if scaling.reverse:
-            raise BadInput(f"{path.name} is quantized, so its channels cannot be reversed.")
-        return read_onnx(path, shape, scaling.scale, scaling.offset)
-    network = read_onnx(path, shape) if _is_onnx(path) else to_network(load_keras(path), shape)
-    return scaling.ahead_of(_with_two_logits(network, path) if network.classes == 1 else network)
+    """The network in a file, with the scaling that `settings` state."""
+    model = TrainedModel(path)
+    return model.network(model.scaling(settings), shape)
 
 
-def _with_two_logits(network: Network, path: Path) -> Network:
+def with_two_logits(network: Network) -> Network:
     """A lone yes-or-no score s as the logits 0 and s."""
     *others, last = network.layers
-    if not isinstance(last, Conv) or last.activation != LINEAR:
-        raise BadInput(
-            f"{path.name} has one output, so it must end with a linear or sigmoid Dense."
-        )
+    if not (isinstance(last, Conv) and last.activation == LINEAR and last.groups == 1):
+        name = f"{last.name}_answers"
+        weights = np.array([0.0, 1.0]).reshape(1, 1, 1, 2)
+        pair = Conv(name=name, inputs=(last.name,), weights=weights, bias=np.zeros(2))
+        return replace(network, layers=(*network.layers, pair))
     weights, bias = np.insert(last.weights, 0, 0, axis=3), np.insert(last.bias, 0, 0)
     return replace(network, layers=(*others, replace(last, weights=weights, bias=bias)))
 
 
-def difference(path: Path, inputs: Array, logits: Array) -> float:
-    """How far `logits` are from the outputs of the model in `path`, as a share of their size.
-
-    The model may end in a softmax or a sigmoid, which `logits` have not been through.
-    """
-    from scipy.special import expit, log_softmax, softmax
-
-    size = np.maximum(np.abs(logits).max(axis=1, keepdims=True), 1)
-    endings = [logits, softmax(logits, axis=1), log_softmax(logits, axis=1), expit(logits)]
-    candidates = _onnx_readings(path, inputs) if _is_onnx(path) else [_keras_outputs(path, inputs)]
-    errors = (
-        np.max(np.abs(ending[:, -outputs.shape[1] :] - outputs) / size)
-        for outputs in candidates
-        if outputs.shape[1] in (1, logits.shape[1])
-        for ending in endings
-    )
-    return float(min(errors, default=math.inf))
+def comparable(logits: Array, outputs: Array) -> Array:
+    """`logits` without the zero that `with_two_logits` put in front, if it did."""
+    return logits[:, 1:] if (logits.shape[1], outputs.shape[1]) == (2, 1) else logits
 
 
-def onnx_outputs(path: Path, inputs: Array) -> Array:
-    return _run(_session(path), inputs)
+def difference(logits: Array, outputs: Array) -> Array:
+    return endings.errors(comparable(logits, outputs), outputs)
 
 
-def _keras_outputs(path: Path, inputs: Array) -> Array:
+def _keras_outputs(model: Any, inputs: Array) -> Array:
     import keras
 
     from nearfab.nn.predict import predictor
 
     with keras.device("cpu"):  # A GPU multiplies with fewer bits than float32 has.
-        return predictor(load_keras(path))(inputs)[0].reshape(len(inputs), -1)
-
-
-def _onnx_readings(path: Path, inputs: Array) -> Iterator[Array]:
-    """The outputs for each arrangement of the images that the model takes: ONNX names none."""
-    session = _session(path)
-    wanted = session.get_inputs()[0].shape[1:]
-    for order in ((0, 1, 2, 3), (0, 3, 1, 2), (0, 2, 1, 3)):
-        arranged = inputs.transpose(order)
-        _, a, b, c = arranged.shape
-        shapes = [(a, b, c), (a * b, c), (a, b * c), (a * b * c,)]
-        for shape in [wanted] if all(isinstance(size, int) for size in wanted) else shapes:
-            with suppress(*_RUNTIME_ERRORS):
-                yield _run(session, arranged.reshape(-1, *shape))
-
-
-def _session(path: Path) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    try:
-        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    except _RUNTIME_ERRORS as error:
-        raise BadInput(f"ONNX Runtime cannot run {path.name}: {error}") from None
-
-
-def _run(session: Any, inputs: Array) -> Array:
-    (entry,) = session.get_inputs()
-    fixed = isinstance(entry.shape[0], int)
-    size = entry.shape[0] if fixed else max(_BATCH_VALUES // inputs[0].size, 1)
-    kind = "float32" if entry.type == "tensor(float)" else entry.type[len("tensor(") : -1]
-    outputs = []
-    for start in range(0, len(inputs), size):
-        batch = inputs[start : start + size].astype(kind)
-        full = np.resize(batch, (size, *batch.shape[1:])) if fixed else batch
-        outputs.append(session.run(None, {entry.name: full})[0].reshape(len(full), -1))
-    return np.concatenate(outputs)[: len(inputs)]
-
-
-def _is_onnx(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx"
+        return predictor(model)(inputs)[0].reshape(len(inputs), -1)

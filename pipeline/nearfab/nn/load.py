@@ -11,11 +11,13 @@ from typing import Any
 
 from nearfab.core.errors import BadInput
 from nearfab.nn.freeze import CONTAINERS
-from nearfab.nn.freeze.graph import operation_kind
-from nearfab.nn.freeze.rules import RULES, unsupported
+from nearfab.nn.freeze.rules import RULES, operation_kind, unsupported
 
 _TRAINING_ONLY = ("_initializer", "_regularizer", "_constraint", "compile_config")
 _PLAIN_DATA = ("__keras_tensor__", "__tuple__", "__numpy__", "__tensor__", "TensorShape")
+_PRUNING = ("PruneLowMagnitude", "ConstantSparsity", "PolynomialDecay")
+"""tfmot's wrapper and its schedules, in a model that was saved without `strip_pruning`."""
+_MAX_DESCRIPTION_BYTES = 1 << 26
 _FUNCTION_MODULES = ("builtins", "keras.activations")
 _LAYER_MODULES = (
     "keras",
@@ -27,6 +29,7 @@ _LAYER_MODULES = (
     "keras.src.ops.nn",
     "keras.src.ops.numpy",
     "nearfab.nn.layers",
+    "tensorflow_model_optimization.python.core.sparsity.keras.pruning_wrapper",
 )
 
 
@@ -36,6 +39,8 @@ def load_keras(path: Path) -> Any:
     import nearfab.nn.layers  # noqa: F401  (registers ResponseNorm)
 
     try:
+        if f'"{_PRUNING[0]}"' in json.dumps(config):
+            return _without_pruning(config, path)
         if version.startswith("2."):
             import tf_keras
 
@@ -55,6 +60,17 @@ def load_keras(path: Path) -> Any:
     return model
 
 
+def _without_pruning(config: dict[str, Any], path: Path) -> Any:
+    import tensorflow_model_optimization as tfmot
+    import tf_keras
+
+    sparsity = tfmot.sparsity.keras
+    with sparsity.prune_scope():
+        model = tf_keras.models.model_from_json(json.dumps(config))
+    model.load_weights(str(path))
+    return sparsity.strip_pruning(model)
+
+
 def _description(path: Path) -> tuple[str, dict[str, Any]]:
     """The version of Keras that saved the file, and its checked layers."""
     import h5py
@@ -62,6 +78,9 @@ def _description(path: Path) -> tuple[str, dict[str, Any]]:
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
+                sizes = (archive.getinfo(f"{n}.json").file_size for n in ("metadata", "config"))
+                if max(sizes) > _MAX_DESCRIPTION_BYTES:
+                    raise ValueError("its list of layers is past the limit of 64 MiB")
                 version = json.loads(archive.read("metadata.json"))["keras_version"]
                 text = archive.read("config.json")
         else:
@@ -72,7 +91,14 @@ def _description(path: Path) -> tuple[str, dict[str, Any]]:
         config = _checked(json.loads(text), "")
         if config["class_name"] not in CONTAINERS:
             raise unsupported(path.name, config["class_name"])
-    except (OSError, ValueError, LookupError, TypeError, zipfile.BadZipFile) as error:
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        RecursionError,
+        zipfile.BadZipFile,
+    ) as error:
         raise _unreadable(path, error) from None
     return version.decode() if isinstance(version, bytes) else str(version), config
 
@@ -90,7 +116,12 @@ def _checked(item: Any, layer: str) -> Any:
             layer = config.get("name", layer) if isinstance(config, dict) else layer
             kind = operation_kind(config["function"]) if kind == "TFOpLambda" else kind  # type: ignore[index]
             ours = module is None or module.removeprefix("tf_") in _LAYER_MODULES
-            known = ours and kind.removeprefix("nearfab>") in (*RULES, *CONTAINERS, "InputLayer")
+            known = ours and kind.removeprefix("nearfab>") in (
+                *RULES,
+                *CONTAINERS,
+                *_PRUNING,
+                "InputLayer",
+            )
         if not known:
             raise unsupported(layer, kind)
     if "Quantized" in str(item.get("dtype")):

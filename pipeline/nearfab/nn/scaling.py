@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from nearfab.core.dataset import Images
+from nearfab.core.dataset import Dataset, Images
 from nearfab.core.errors import BadInput
 from nearfab.core.network import INPUT, Conv, Network
 from nearfab.core.onnx.fold import affine, fold
@@ -20,6 +20,7 @@ _MEANS_AND_SPREADS: dict[str, tuple[Any, Any]] = {
     "imagenet": ([123.675, 116.28, 103.53], [58.395, 57.12, 57.375]),
     "caffe": ([103.939, 116.779, 123.68], 1),
 }
+_NEAR = 0.1
 _SAMPLE_VALUES = 1 << 24
 
 
@@ -33,8 +34,18 @@ class Scaling:
     """Whether the channels are reversed first, from RGB to BGR."""
 
     @classmethod
-    def of(cls, settings: TrainSettings) -> Self:
-        mean, spread = map(np.array, _MEANS_AND_SPREADS[settings.scaling or "raw"])
+    def of(
+        cls,
+        settings: TrainSettings,
+        dataset: Dataset | None = None,
+        input_range: tuple[float, float] | None = None,
+    ) -> Self:
+        """`input_range` is that of an int8 model's input. It and `dataset` serve the default."""
+        if settings.scaling:
+            mean, spread = map(np.array, _MEANS_AND_SPREADS[settings.scaling])
+        else:
+            plain = (settings.scaling_mean, settings.scaling_std) == (0, 1)
+            mean, spread = _default(dataset, input_range if plain else None)
         then_mean, then_spread = np.array(settings.scaling_mean), np.array(settings.scaling_std)
         if len({mean.size, then_mean.size, then_spread.size} - {1}) > 1:
             raise BadInput("train.scaling, scaling_mean and scaling_std differ in their channels.")
@@ -66,6 +77,22 @@ class Scaling:
             for layer in network.layers
         ]
         return fold(replace(network, layers=(first, *layers)))
+
+
+def _default(
+    dataset: Dataset | None, input_range: tuple[float, float] | None
+) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The data's own values. For 8-bit data, an int8 model's input range says what it expects."""
+    preparation = getattr(dataset, "preparation", None)
+    if preparation and preparation.ranges:
+        scale, offset = preparation.to_values()
+        return -offset / scale, 1 / scale
+    low, high = input_range or (0, 255)
+    for usual in (0, 255), (0, 1), (-1, 1):  # Calibration may have missed the very ends.
+        if np.allclose((low, high), usual, rtol=0, atol=_NEAR * (usual[1] - usual[0])):
+            low, high = usual
+    spread = np.array(255 / (high - low or 255))
+    return -low * spread, spread
 
 
 def usual_scalings(images: Images) -> list[dict[str, Any]]:

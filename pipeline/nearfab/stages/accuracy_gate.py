@@ -11,6 +11,7 @@ from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.settings.train import TrainSettings
 from nearfab.runner.run import Run
 from nearfab.runner.stage import Job
+from nearfab.stages.trained_model import network_of
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -88,9 +89,7 @@ def _check_class_order(run: Run, logits: NDArray[Any]) -> None:
 
     from nearfab.core import reference
     from nearfab.nn.class_order import output_classes
-    from nearfab.nn.imported import read_scaled
 
-    assert run.model_file
     dataset, labels = run.dataset, run.dataset.validation.labels
     lacking = (_ORDER_IMAGES - np.bincount(labels, minlength=len(dataset.classes))).clip(0)
     extra = np.concatenate(
@@ -98,7 +97,7 @@ def _check_class_order(run: Run, logits: NDArray[Any]) -> None:
     )
     # Where every answer is right, no other order can do better.
     if len(extra) and (lacking.max() == _ORDER_IMAGES or (logits.argmax(axis=1) != labels).any()):
-        network = read_scaled(run.model_file, run.settings.train, dataset.shape)
+        network = network_of(run)
         logits = np.concatenate([logits, reference.logits(network, dataset.train.images[extra])])
         labels = np.concatenate([labels, dataset.train.labels[extra]])
     order, answers = output_classes(logits, labels), logits.argmax(axis=1)
@@ -117,11 +116,9 @@ def check_scaling(run: Run, logits: NDArray[Any]) -> None:
     from nearfab.core import reference
     from nearfab.core.metrics import accuracy
     from nearfab.nn.class_order import output_classes
-    from nearfab.nn.imported import read_scaled
     from nearfab.nn.scaling import usual_scalings
     from nearfab.stages.gates import check_images, compare
 
-    assert run.model_file
     split, stated = run.dataset.validation, run.settings.train.scaling
     _, some = check_images(split, _HINT_IMAGES)
     images, labels, logits = split.images[some], split.labels[some], logits[some]
@@ -133,13 +130,14 @@ def check_scaling(run: Run, logits: NDArray[Any]) -> None:
     logits, trials = in_order(logits), []
     for usual in usual_scalings(run.dataset.train.images):
         with suppress(BadInput):  # A quantized model cannot take every scaling exactly.
-            network = read_scaled(run.model_file, TrainSettings(**usual), run.dataset.shape)
+            network = network_of(run, TrainSettings(**usual))
             trials.append((usual, in_order(reference.logits(network, images))))
     usual, better = max(trials, key=lambda trial: accuracy(trial[1], labels), default=({}, logits))
     if compare(better, logits, labels).exceeds(_HINT_GAIN[stated is not None]):
         flags = (shlex.quote(f"train.{name}={value}") for name, value in usual.items())
         raise GateFailed(
-            f"Validation accuracy is {accuracy(logits, labels):.1%} with train.scaling = "
-            f"{stated or 'raw'!r}, but {accuracy(better, labels):.1%} with another usual scaling. "
-            f"If the model was trained on that one, add --set {' --set '.join(flags)}"
+            f"Validation accuracy is {accuracy(logits, labels):.1%} with train.scaling "
+            f"{f'= {stated!r}' if stated else 'unset'}, but {accuracy(better, labels):.1%} "
+            "with another usual scaling. If the model was trained on that one, "
+            f"add --set {' --set '.join(flags)}"
         )

@@ -29,7 +29,9 @@ def assert_reads_exactly(proto, shape=(7, 6, 3), feed=lambda images: np.moveaxis
 
 
 @given(
-    operator=st.sampled_from(["MaxPool <", "AveragePool <count_include_pad=1,", "Conv <"]),
+    operator=st.sampled_from(
+        ["MaxPool <", "AveragePool <", "AveragePool <count_include_pad=1,", "Conv <"]
+    ),
     kernel=st.integers(1, 4),
     stride=st.integers(1, 3),
     padding=st.sampled_from(["VALID", "SAME_UPPER", "SAME_LOWER"]),
@@ -116,7 +118,10 @@ def test_activations_may_have_a_scale_for_each_channel():
         ("f = Flatten (x) s = Softmax (f) y = Relu (s)", "'make_y'.*follows a softmax"),
         ("s = Sigmoid (x) y = Conv (s, w)", "'make_y'.*follows a softmax or sigmoid"),
         ("y = Softmax <axis=1> (x)", "not over all of the logits"),
-        ("y = AveragePool <kernel_shape=[3,3], pads=[1,1,1,1]> (x)", "fewer values at the edges"),
+        (
+            "a = AveragePool <kernel_shape=[3,3], pads=[1,1,1,1]> (x) y = Relu (a)",
+            "'make_a', which averages over fewer values at the edges",
+        ),
         ('p = Pad <mode="reflect"> (x, pads) y = Conv (p, w)', "other than zeros"),
         ("r = Reshape (x, shape) y = Conv (r, w)", "'make_y'.*reshaped"),
         ("m = Mul (x, picture) y = Conv (m, w)", "from pixel to pixel"),
@@ -126,10 +131,9 @@ def test_activations_may_have_a_scale_for_each_channel():
         ("y = Conv (x, broken)", "not finite"),
         ("y = Pad (x, huge_pads)", "past the limit"),
         ("c = ConstantOfShape (huge) y = Add (x, c)", "past the limit"),
-        (quant("y", "x", 0.3, 8), "not a power of two"),
-        (quant("y", "x", 1, 8, zero=3), "zero point"),
+        (quant("y", "x", -1, 8), "not a positive number"),
         (quant("y", "x", 2, 8, mode="HALF_UP"), "use ROUND or FLOOR"),
-        (quant("y", "x", 1, 1), "from 2 to 32"),
+        (quant("y", "x", 1, 2.5), "from 1 to 32"),
         (quant("a", "x", 2, 4) + "y = Conv (a, w)", "'make_y' has weights wider than"),
     ],
 )

@@ -103,7 +103,7 @@ def _would_widen(first: Layer, second: Layer) -> bool:
     if not (isinstance(first, Conv) and isinstance(second, Conv)):
         return False
     if is_affine(second):
-        return not is_affine(first) and not is_power_of_two(second.weights)
+        return not is_affine(first) and not is_power_of_two(np.abs(second.weights))
     return not (is_power_of_two(first.weights) and np.ptp(first.weights) == 0)
 
 
@@ -120,7 +120,7 @@ def _is_max_pool(layer: Layer) -> bool:
     return isinstance(layer, Pool) and layer.kind == "max"
 
 
-def _compose(first: Activation, second: Activation) -> Activation | None:
+def compose(first: Activation, second: Activation) -> Activation | None:
     if LINEAR in (first, second):
         return second if first == LINEAR else first
     ceilings = [each.ceiling for each in (first, second) if each.ceiling is not None]
@@ -132,7 +132,7 @@ def _compose(first: Activation, second: Activation) -> Activation | None:
 def _merge_back(first: Layer, second: Layer) -> Layers | None:
     if first.output is not None:
         return None
-    if _is_lone(second) and (activation := _compose(first.activation, second.activation)):
+    if _is_lone(second) and (activation := compose(first.activation, second.activation)):
         return (replace(first, activation=activation, output=second.output),)
     if is_affine(second) and isinstance(first, Conv) and _is_bare(first):
         scale = second.weights.ravel().astype(np.float64)
@@ -146,7 +146,7 @@ def _hoist_activation(first: Layer, pool: Layer) -> Layers | None:
     """A rising function commutes with a maximum, and the pool then compares narrower numbers."""
     if not _is_max_pool(pool) or _is_bare(pool) or first.output or pool.activation.slope < 0:
         return None
-    if (activation := _compose(first.activation, pool.activation)) is None:
+    if (activation := compose(first.activation, pool.activation)) is None:
         return None
     return (
         replace(first, activation=activation, output=pool.output),

@@ -2,62 +2,19 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from nearfab.core.network import RELU, Activation, Format, ResponseNorm, Window
+from nearfab.core import reference
+from nearfab.core.network import RELU, Activation, ResponseNorm, Window
+from nearfab.core.onnx.call import Call, Operator, number
 from nearfab.core.onnx.fold import is_power_of_two
-from nearfab.core.onnx.tracer import Tracer, Unsupported, View
-
-_ROUNDINGS: dict[str, Literal["floor", "even"]] = {
-    "FLOOR": "floor",
-    "ROUND": "even",
-    "HALF_EVEN": "even",
-}
-
-
-@dataclass
-class Call:
-    """A node with its inputs: Views where they depend on the image, and otherwise arrays."""
-
-    operator: str
-    inputs: list[Any]
-    attributes: dict[str, Any]
-    tracer: Tracer
-    channels_last: bool = False
-
-    @property
-    def data(self) -> View:
-        if not isinstance(self.inputs[0], View):
-            raise Unsupported("takes the image as a later input: make it the first")
-        return self.inputs[0]
-
-    def constant(self, position: int, default: Any = None) -> Any:
-        value = self.inputs[position] if position < len(self.inputs) else None
-        if isinstance(value, View):
-            raise Unsupported("has parameters that depend on the image: make them constants")
-        return default if value is None else value
-
-    def operands(self) -> tuple[View, NDArray]:
-        """The tensor and the constant of a commutative operation."""
-        views = [value for value in self.inputs if isinstance(value, View)]
-        if len(views) > 1:
-            raise Unsupported("combines two maps, which hardware can only add: remove it")
-        (constant,) = (value for value in self.inputs if not isinstance(value, View))
-        return views[0], constant
-
-
-Operator = Callable[[Call], View]
-
-
-def _number(values: NDArray | float) -> float:
-    if len(distinct := np.unique(values)) != 1:
-        raise Unsupported("has a parameter that differs between channels: use one for all")
-    return float(distinct[0])
+from nearfab.core.onnx.quantizers import quant
+from nearfab.core.onnx.tracer import Unsupported, View, refuse_huge
 
 
 def _spatial(operator: Callable[[Call, View], View]) -> Operator:
@@ -97,9 +54,23 @@ def _window(call: Call, view: View, kernel: tuple[int, int]) -> Window:
     return Window(kernel, stride, (*before, *after))
 
 
+def _weights(call: Call, unit_axis: int) -> tuple[NDArray, NDArray | None]:
+    """A quantized network keeps the weights' integers, and then the scale of each unit is given."""
+    weights, steps = call.constant(1), call.steps
+    if steps is None or call.tracer.quantizers != "round" or is_power_of_two(steps):
+        return weights, None
+    by_unit = np.moveaxis(steps, unit_axis, -1).reshape(-1, steps.shape[unit_axis])
+    if np.ptp(by_unit, axis=0).any():
+        raise Unsupported("has weights with several scales in one unit: use one for each unit")
+    integers = weights / steps
+    if not np.allclose(integers, np.rint(integers), atol=0.01):
+        raise Unsupported("has weights with a zero point between two integers: use a whole one")
+    return np.rint(integers), by_unit[0].astype(np.float64)
+
+
 @_spatial
 def _conv(call: Call, view: View) -> View:
-    weights = call.constant(1)
+    weights, scale = _weights(call, 0)
     if call.channels_last:
         weights = np.moveaxis(weights, -1, 1)
     weights = (weights[:, :, None] if weights.ndim == 3 else weights).transpose(2, 3, 1, 0)
@@ -107,13 +78,16 @@ def _conv(call: Call, view: View) -> View:
     kernel = ((weights.shape[0] - 1) * rows + 1, (weights.shape[1] - 1) * columns + 1)
     window = _window(call, view, kernel)
     if (rows, columns) != (1, 1) and min(window.positions(*view.index.shape[2:])) > 0:
+        refuse_huge(math.prod((*kernel, *weights.shape[2:])))
         packed, weights = weights, np.zeros((*kernel, *weights.shape[2:]), weights.dtype)
         weights[::rows, ::columns] = packed
     elif (rows, columns) != (1, 1):
         raise Unsupported("is dilated beyond the size of its input")
-    return call.tracer.conv(
-        view, weights, call.constant(2, 0), window, call.attributes.get("group", 1)
-    )
+    bias, groups = call.constant(2, 0), call.attributes.get("group", 1)
+    if scale is None:
+        return call.tracer.conv(view, weights, bias, window, groups)
+    sums = call.tracer.conv(view, weights, 0, window, groups)
+    return call.tracer.scale(sums, scale.reshape(-1, 1, 1), np.reshape(bias, (-1, 1, 1)))
 
 
 @_spatial
@@ -131,12 +105,18 @@ def _pool(call: Call, view: View) -> View:
     window = replace(window, pads=(*window.pads[:2], bottom, right))
     if call.operator == "MaxPool":
         return call.tracer.pool(view, "max", window)
-    counted = call.attributes.get("count_include_pad")
-    if (overhang > after).any() or (not counted and (before.any() or (overhang > 0).any())):
-        raise Unsupported(
-            "averages over fewer values at the edges: pool without padding, or zero-pad first"
+    result = call.tracer.pool(view, "average", window)
+    counted = np.ones((1, *view.index.shape[2:], 1))
+    if call.attributes.get("count_include_pad"):  # Even then, not what `ceil_mode` adds.
+        counted = np.pad(
+            counted, ((0, 0), *zip(before, after, strict=True), (0, 0)), constant_values=1
         )
-    return call.tracer.pool(view, "average", window)
+        window = replace(window, pads=(0, 0, bottom - int(after[0]), right - int(after[1])))
+    counts = reference.windows(window, counted).sum(axis=(3, 4, 5))
+    if (counts == window.area).all():
+        return result
+    cause = "averages over fewer values at the edges: pool without padding, or zero-pad first"
+    return call.tracer.scale(result, window.area / counts, cause=cause)
 
 
 def _global_pool(call: Call) -> View:
@@ -154,14 +134,18 @@ def _reduce(call: Call) -> View:
 
 
 def _matmul(call: Call) -> View:
-    return call.tracer.dense(call.data, call.constant(1))
+    matrix, scale = _weights(call, -1)
+    sums = call.tracer.dense(call.data, matrix)
+    return sums if scale is None else call.tracer.scale(sums, scale)
 
 
 def _gemm(call: Call) -> View:
     view = call.data.moved(call.data.index.T) if call.attributes.get("transA") else call.data
-    matrix = call.constant(1).T if call.attributes.get("transB") else call.constant(1)
-    product = call.tracer.dense(view, matrix * call.attributes.get("alpha", 1.0))
-    return call.tracer.scale(product, offset=call.constant(2, 0) * call.attributes.get("beta", 1.0))
+    turned, alpha = call.attributes.get("transB"), call.attributes.get("alpha", 1.0)
+    matrix, scale = _weights(call, 0 if turned else 1)
+    product = call.tracer.dense(view, (matrix.T if turned else matrix) * alpha)
+    bias = call.constant(2, 0) * call.attributes.get("beta", 1.0)
+    return call.tracer.scale(product, 1.0 if scale is None else scale, bias)
 
 
 def _batch_norm(call: Call) -> View:
@@ -190,17 +174,17 @@ def _subtract(call: Call) -> View:
 def _clip(call: Call) -> View:
     low = call.attributes.get("min", call.constant(1, -np.inf))
     high = call.attributes.get("max", call.constant(2, np.inf))
-    return call.tracer.clip(call.data, _number(low), _number(high))
+    return call.tracer.clip(call.data, number(low), number(high))
 
 
 def _limit(call: Call) -> View:
     view, limit = call.operands()
-    ends = (_number(limit), np.inf) if call.operator == "Max" else (-np.inf, _number(limit))
+    ends = (number(limit), np.inf) if call.operator == "Max" else (-np.inf, number(limit))
     return call.tracer.clip(view, *ends)
 
 
 def _leaky(call: Call) -> View:
-    slope = _number(call.constant(1, call.attributes.get("alpha", 0.01)))
+    slope = number(call.constant(1, call.attributes.get("alpha", 0.01)))
     if not 0 <= slope <= 1:
         raise Unsupported(f"has a slope of {slope:g}: use one from 0 to 1")
     return call.tracer.activate(call.data, Activation(slope))
@@ -223,46 +207,6 @@ def _response_norm(call: Call) -> View:
     defaults = {"size": None, "alpha": 1e-4, "beta": 0.75, "bias": 1.0}
     fields = {name: call.attributes.get(name, default) for name, default in defaults.items()}
     return call.tracer.across_channels(call.data, ResponseNorm, **fields)
-
-
-def _quant_scale(call: Call) -> NDArray:
-    scale = call.constant(1)
-    if not is_power_of_two(scale) or np.any(call.constant(2, 0)):
-        raise Unsupported(
-            "has a scale that is not a power of two, or a zero point: quantize with power-of-two "
-            "scales, or give nearfab the float model"
-        )
-    return scale
-
-
-def _quant(call: Call) -> View:
-    scale, bits = _quant_scale(call), _number(call.constant(3))
-    signed, mode = (
-        bool(call.attributes.get("signed", 1)),
-        call.attributes.get("rounding_mode", "ROUND"),
-    )
-    if mode.upper() not in _ROUNDINGS:
-        raise Unsupported(f"rounds by {mode}: use ROUND or FLOOR")
-    if bits not in range(1 + signed, 33):
-        raise Unsupported(f"has a width of {bits:g}: use whole bits, from {1 + signed} to 32")
-    grid = Format(
-        int(bits), signed, 0, _ROUNDINGS[mode.upper()], bool(call.attributes.get("narrow", 1))
-    )
-    tracer = call.tracer
-    if np.ptp(scale):
-        return tracer.scale(tracer.quantize(tracer.scale(call.data, 1 / scale), grid), scale)
-    return tracer.quantize(call.data, replace(grid, exponent=int(math.log2(scale.flat[0]))))
-
-
-def quantized_constant(call: Call) -> NDArray:
-    from qonnx.custom_op.general.intquant import int_quant
-
-    values, scale = call.inputs[0], _quant_scale(call)
-    if call.operator == "BipolarQuant":
-        return np.where(values >= 0, scale, -scale)
-    modes = (call.attributes.get(name, 1) for name in ("signed", "narrow"))
-    rounding = call.attributes.get("rounding_mode", "ROUND")
-    return np.asarray(int_quant(values, scale, 0, call.constant(3), *modes, rounding), np.float32)
 
 
 OPERATORS: dict[str, Operator] = {
@@ -295,6 +239,7 @@ OPERATORS: dict[str, Operator] = {
     "Cast": _cast,
     "Dropout": lambda call: call.data,
     "Identity": lambda call: call.data,
-    "Quant": _quant,
-    "IntQuant": _quant,
+    "Quant": quant,
+    "IntQuant": quant,
+    "BipolarQuant": quant,
 }

@@ -10,15 +10,30 @@ import onnx
 from onnx import numpy_helper
 
 from nearfab.core.errors import BadInput
-from nearfab.core.network import PIXELS, Network, Shape
+from nearfab.core.network import Network, Shape
 from nearfab.core.onnx.builder import CHANNELS_LAST, PRODUCER, QUANT_DOMAIN
-from nearfab.core.onnx.fold import fold
+from nearfab.core.onnx.call import Call
+from nearfab.core.onnx.importer import (
+    USUAL_ADVICE,
+    blamed,
+    check_node_count,
+    import_network,
+    naming,
+)
+from nearfab.core.onnx.integer_operators import (
+    INTEGER_OPERATORS,
+    dequantize_constant,
+    quantize_constant,
+)
 from nearfab.core.onnx.load import QUANTIZERS, is_quantized, load_model
-from nearfab.core.onnx.operators import OPERATORS, Call, quantized_constant
-from nearfab.core.onnx.tidy import on_pixels
-from nearfab.core.onnx.tracer import MAX_MAP_VALUES, Tracer, Unsupported, View, trace_any_layout
+from nearfab.core.onnx.operators import OPERATORS
+from nearfab.core.onnx.quantizers import integer_format, quant_of_constant, quant_range
+from nearfab.core.onnx.tracer import Quantizers, Tracer, Unsupported, View, refuse_huge
 
-_DOMAINS = ("", "ai.onnx", QUANT_DOMAIN, CHANNELS_LAST, "finn.custom_op.general", "onnx.brevitas")
+_DOMAINS = (
+    *("", "ai.onnx", "com.microsoft"),
+    *(QUANT_DOMAIN, CHANNELS_LAST, "finn.custom_op.general", "onnx.brevitas"),
+)
 _MOVES = {
     *("Flatten", "Gather", "GatherND", "Pad", "Reshape", "Slice", "Squeeze", "Transpose"),
     "Unsqueeze",
@@ -29,14 +44,13 @@ _ON_CONSTANTS = _MOVES | {
     *("Div", "Equal", "Expand", "Floor", "Identity", "Max", "Min", "Mod", "Mul", "Neg", "Pow"),
     *("Reciprocal", "ReduceProd", "Round", "Shape", "Size", "Sqrt", "Sub", "Where"),
 }
+_QUANTIZE_CONSTANTS = QUANTIZERS | {"QuantizeLinear", "DequantizeLinear"}
 _ADVICE = {
     "Concat": "join branches with an Add",
-    "QuantizeLinear": "give nearfab the float model, or convert it with qonnx's QCDQToQuant",
-    "DequantizeLinear": "give nearfab the float model, or convert it with qonnx's QCDQToQuant",
-    "BipolarQuant": "use activations of two bits or more",
+    "QLinearConcat": "join branches with an Add",
+    "MultiThreshold": "give nearfab the model as Brevitas exports it, before FINN's steps",
     "ArgMax": "end the model at its logits",
 }
-_USUAL_ADVICE = "use convolutions, pools, dense layers, batch norm, Add, ReLU, ReLU6 or leaky ReLU"
 
 
 def read_onnx(
@@ -48,40 +62,64 @@ def read_onnx(
     settles a flat input, and one whose rows and columns the model leaves open.
     """
     model = load_model(path)
-    try:
+    with naming(path):
         return from_onnx(model, shape, scale, offset)
-    except Unsupported as error:
-        raise BadInput(f"{path.name}: the model {error}.") from None
-    except BadInput as error:
-        raise BadInput(f"{path.name}: {error}") from None
 
 
 def from_onnx(
-    model: onnx.ModelProto, shape: Shape | None = None, scale: Any = 1.0, offset: Any = 0.0
+    model: onnx.ModelProto,
+    shape: Shape | None = None,
+    scale: Any = 1.0,
+    offset: Any = 0.0,
+    quantizers: Quantizers = "ignore",
 ) -> Network:
+    """`quantizers` is for ONNX's own. QONNX's always give a quantized network."""
     graph = _Graph(model)
-
-    def trace(tracer: Tracer, image: View) -> Network:
-        if np.any(scale != np.ones(1)) or np.any(offset):
-            pixels = tracer.pixels()
-            if {np.size(scale), np.size(offset)} - {1, pixels.index.shape[3]}:
-                raise BadInput("The input's scaling needs one number, or one for each channel.")
-            tracer.name = "scaling"
-            image = tracer.scale(pixels, scale, offset).moved(image.index)
-        return tracer.network(graph.trace(tracer, image), PIXELS if is_quantized(model) else None)
-
     dims = graph.input_dims(shape)
     hint = cast(Shape, dims) if model.producer_name == PRODUCER else shape
-    network = fold(trace_any_layout(dims, hint, trace))
-    for conv in network.convs:
-        if not (np.isfinite(conv.weights).all() and np.isfinite(conv.bias).all()):
-            raise BadInput(f"Node {conv.name!r} has weights that are not finite: train it again.")
-    return on_pixels(network) if network.input_format else network
+    quantizers = "round" if is_quantized(model) else quantizers
+    return import_network(graph.trace, dims, hint, scale, offset, quantizers)
+
+
+def has_integer_operators(model: onnx.ModelProto) -> bool:
+    return any(node.op_type in INTEGER_OPERATORS for node in model.graph.node)
+
+
+def input_range(model: onnx.ModelProto) -> tuple[float, float] | None:
+    """The lowest and the highest input, if a quantizer is the first to see it."""
+    graph = _Graph(model)
+    tensor = graph.input
+    for node in model.graph.node:
+        if node.input[:1] != [tensor]:
+            continue
+        if node.op_type in _MOVES:
+            tensor = node.output[0]
+        elif node.op_type in ("Quant", "IntQuant") and graph.constants.keys() >= {*node.input[1:]}:
+            with blamed(_label(node)):
+                return quant_range(
+                    [graph.constants[name] for name in node.input[1:]], _attributes(node)
+                )
+        elif node.op_type == "QuantizeLinear" and graph.constants.keys() >= {*node.input[1:]}:
+            with blamed(_label(node)):
+                scale, zero, *_ = *(graph.constants[name] for name in node.input[1:]), np.uint8(0)
+                grid = integer_format(zero.dtype)
+                low, high = (
+                    float(scale.flat[0]) * (n - int(zero.flat[0])) for n in (grid.low, grid.high)
+                )
+                return low, high
+    return None
+
+
+def _label(node: onnx.NodeProto) -> str:
+    return f"Node {node.name or ', '.join(map(str, node.output))!r} ({node.op_type})"
 
 
 class _Graph:
     def __init__(self, model: onnx.ModelProto) -> None:
         self.graph = graph = model.graph
+        check_node_count(len(graph.node))
+        self.steps: dict[str, Any] = {}
+        """For each constant that was quantized, the real size of each value's integer step."""
         self.opsets = {opset.domain: opset.version for opset in model.opset_import}
         try:
             self.constants = {t.name: numpy_helper.to_array(t) for t in graph.initializer}
@@ -112,19 +150,14 @@ class _Graph:
         values: dict[str, Any] = {"": None, **self.constants, self.input: image}
         for node in self.graph.node:
             tracer.name = node.name or node.op_type.lower()
-            label = f"Node {node.name or ', '.join(node.output)!r} ({node.op_type})"
-            try:
-                with np.errstate(all="ignore"):
-                    inputs = [values[name] for name in node.input]
-                    last = node.domain == CHANNELS_LAST
-                    call = Call(node.op_type, inputs, _attributes(node), tracer, last)
-                    values[node.output[0]] = self._evaluate(node, call)
-            except Unsupported as error:
-                raise BadInput(f"{label} {error}.") from None
-            except BadInput:
-                raise
-            except Exception as error:  # Anything at all can be wrong with a file.
-                raise BadInput(f"{label} is malformed ({error!r}): export it again.") from error
+            with blamed(_label(node)):
+                inputs = [values[name] for name in node.input]
+                last = node.domain == CHANNELS_LAST
+                steps = self.steps.get(node.input[1]) if len(inputs) > 1 else None
+                call = Call(node.op_type, inputs, _attributes(node), tracer, last, steps)
+                values[node.output[0]] = self._evaluate(node, call)
+                if node.op_type == "DynamicQuantizeLinear":  # The tensor stays as it is.
+                    values |= zip(node.output[1:], np.array([1, 0], np.float32), strict=True)
         logits = values.get(self.graph.output[0].name)
         if not isinstance(logits, View):
             raise Unsupported("has an output that does not depend on its input")
@@ -133,10 +166,10 @@ class _Graph:
     def _evaluate(self, node: onnx.NodeProto, call: Call) -> Any:
         operator = node.op_type if node.domain in _DOMAINS else None
         if not any(isinstance(value, View) for value in call.inputs):
-            if operator in QUANTIZERS:
-                return quantized_constant(call)
-            if operator in _ON_CONSTANTS:
-                return self._run(node, call.inputs)
+            if operator in _ON_CONSTANTS or operator in _QUANTIZE_CONSTANTS:
+                return self._constant(node, call)
+        elif operator in INTEGER_OPERATORS:
+            return INTEGER_OPERATORS[operator](call)
         elif operator in OPERATORS:
             return OPERATORS[operator](call)
         elif operator in ("Shape", "Size"):
@@ -145,8 +178,23 @@ class _Graph:
             return call.inputs[0]
         elif operator in _MOVES:
             return self._move(node, call)
-        advice = _ADVICE.get(node.op_type, _USUAL_ADVICE)
+        advice = _ADVICE.get(node.op_type, USUAL_ADVICE)
         raise Unsupported(f"has no counterpart in hardware: {advice}")
+
+    def _constant(self, node: onnx.NodeProto, call: Call) -> Any:
+        name = node.output[0]
+        if node.op_type == "QuantizeLinear":
+            return quantize_constant(call)
+        if node.op_type == "DequantizeLinear":
+            values, self.steps[name] = dequantize_constant(call)
+            return values
+        if node.op_type in QUANTIZERS:
+            values = quant_of_constant(call)
+            self.steps[name] = np.broadcast_to(call.constant(1), values.shape)
+            return values
+        if node.op_type in _MOVES | {"Identity"} and node.input[0] in self.steps:
+            self.steps[name] = self._run(node, [self.steps[node.input[0]], *call.inputs[1:]])
+        return self._run(node, call.inputs)
 
     def _move(self, node: onnx.NodeProto, call: Call) -> View:
         rest = [call.constant(position) for position in range(1, len(call.inputs))]
@@ -154,12 +202,18 @@ class _Graph:
             rest[0] = np.r_[1, rest[0][1:]]
         if node.op_type == "Pad":
             filler = call.attributes.get("value", call.constant(2, 0))
-            if call.attributes.get("mode", "constant") != "constant" or np.any(filler):
+            # Integers are padded with their zero point, which stands for zero.
+            is_zero = not np.any(filler) or (
+                call.tracer.holds_integers and filler.dtype.kind in "iu"
+            )
+            if call.attributes.get("mode", "constant") != "constant" or not is_zero:
                 raise Unsupported("pads with something other than zeros: use zeros")
             widths = np.reshape(call.attributes.get("pads", call.constant(1)), (2, -1))
             sizes = np.array(call.data.index.shape, np.float64)
             sizes[call.constant(3, slice(None))] += widths.clip(min=0).sum(axis=0)
-            _refuse_huge(sizes.prod())
+            refuse_huge(sizes.prod())
+            if len(rest) > 1:
+                rest[1] = np.zeros((), np.int32)
         index = self._run(node, [call.data.index, *rest])
         return replace(call.data, index=index.astype(np.int32))
 
@@ -167,17 +221,12 @@ class _Graph:
         from onnx.reference import ReferenceEvaluator
 
         if node.op_type in ("ConstantOfShape", "Expand"):
-            _refuse_huge(math.prod(inputs[-1].tolist()))
+            refuse_huge(math.prod(inputs[-1].tolist()))
         feeds = dict(zip(node.input, inputs, strict=True))
         untyped = [onnx.ValueInfoProto(name=name) for name in (*feeds, node.output[0]) if name]
         graph = onnx.helper.make_graph([node], "node", untyped[:-1], untyped[-1:])
         (result,) = ReferenceEvaluator(graph, self.opsets).run(None, feeds)
         return np.asarray(result)
-
-
-def _refuse_huge(values: float) -> None:
-    if values > MAX_MAP_VALUES:
-        raise Unsupported(f"makes a tensor past the limit of {MAX_MAP_VALUES:,} values")
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:

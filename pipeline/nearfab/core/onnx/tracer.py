@@ -8,6 +8,7 @@ checks that the numbers lie as it needs them, so a layout is never guessed.
 import math
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
@@ -30,9 +31,10 @@ from nearfab.core.network import (
     Window,
     format_shape,
 )
-from nearfab.core.onnx.fold import affine
+from nearfab.core.onnx.fold import affine, is_affine
 
 MAX_MAP_VALUES = 1 << 24
+_MAX_TOTAL_VALUES = 1 << 29
 _NAME_LENGTH = 48
 _SCRAMBLED = (
     "reads a map that was cropped, reshaped or reordered on its way: only zero padding and "
@@ -41,6 +43,8 @@ _SCRAMBLED = (
 
 Index = NDArray[np.int32]
 Result = TypeVar("Result")
+Quantizers = Literal["ignore", "clip", "round"]
+_PIXEL_SCALING = "differs in scale from pixel to pixel: scale each channel as a whole"
 
 
 class Unsupported(BadInput):
@@ -54,6 +58,8 @@ class View:
     """Positions in the layer's flattened map, from 1; padding is 0. The first axis is the batch."""
     scaling: NDArray[np.float64] | None = None
     """A scale and an offset for each position, waiting for a dense layer to absorb them."""
+    cause: str = ""
+    """Which layer left that scaling, and the way out if no dense layer follows."""
     ranked: bool = False
     """A softmax or sigmoid has been dropped, so only the order of the values is still right."""
 
@@ -72,9 +78,16 @@ class Tracer:
     def __init__(self, input_shape: Shape) -> None:
         self.name = "layer"
         """What to name the next layers after."""
+        self.quantizers: Quantizers = "ignore"
+        """What becomes of the ranges of an int8 model's tensors. "ignore" keeps only the ReLUs that
+        they stand for, "clip" keeps their limits, and "round" makes a quantized network."""
+        self.holds_integers = False
+        """Whether the model has quantized a tensor yet."""
         self.layers: list[Layer] = []
         self._shapes = {INPUT: _limited(input_shape)}
         self._never_negative = set[str]()
+        self._scaled_pixels = {INPUT}
+        self._values = 0
         self._exponents: dict[str, int] = {}
         """For the layers whose values are known to be whole multiples of a power of two."""
 
@@ -86,6 +99,23 @@ class Tracer:
     def planes(self, layer: str = INPUT) -> View:
         """A layer's output, channels first."""
         return View(layer, self.pixels(layer).index.transpose(0, 3, 1, 2))
+
+    def is_never_negative(self, view: View) -> bool:
+        return view.layer in self._never_negative and view.scaling is None
+
+    def is_computed(self, view: View) -> bool:
+        """Whether more than a scaling lies between the pixels and `view`."""
+        return view.layer not in self._scaled_pixels
+
+    def by_channel(self, view: View) -> View:
+        """Gives a signal that came as a grey image, one row for each step, its channels back."""
+        _, columns, channels = self._shapes[view.layer]
+        as_stored = np.array_equal(view.index.ravel(), self.pixels(view.layer).index.ravel())
+        if not (as_stored and channels == 1 < columns == view.index.shape[-1]):
+            return view
+        weights = np.eye(columns).reshape(1, columns, 1, columns)
+        layer = self._add(Conv(**self._named(view), weights=weights, bias=np.zeros(columns))).layer
+        return View(layer, self.pixels(layer).index.reshape(view.index.shape))
 
     def network(self, logits: View, input_format: Format | None) -> Network:
         """Ends with a layer whose map, flattened, is in the order of `logits`."""
@@ -131,6 +161,8 @@ class Tracer:
         axes = [axis % view.index.ndim for axis in axes]
         kept = [1 if axis in axes else size for axis, size in enumerate(view.index.shape)]
         rows = np.moveaxis(view.index, axes, range(-len(axes), 0)).reshape(math.prod(kept), -1)
+        if not view.index.all():
+            return self.reduce(self.with_padding(view), kind, axes)
         planes = self.planes(view.layer)
         if not np.array_equal(np.sort(rows), planes.index.reshape(planes.index.shape[1], -1)):
             raise Unsupported("pools over something other than all rows and columns: pool those")
@@ -144,6 +176,7 @@ class Tracer:
         if view.index.shape[-1] != inputs:
             raise Unsupported(f"takes {inputs} values, but is given {view.index.shape[-1]}")
         if math.prod(outer) > 1:
+            view = self.with_padding(view)
             rows, columns, _ = self._shapes[view.layer]
             if math.prod(outer) != rows * columns:
                 raise Unsupported(_SCRAMBLED)
@@ -162,7 +195,13 @@ class Tracer:
         result = self._add(Conv(**named, weights=weights[1:].reshape(*shape, units), bias=bias))
         return result.moved(result.index.reshape(*outer, units))
 
-    def scale(self, view: View, scale: ArrayLike = 1.0, offset: ArrayLike = 0.0) -> View:
+    def scale(
+        self,
+        view: View,
+        scale: ArrayLike = 1.0,
+        offset: ArrayLike = 0.0,
+        cause: str = _PIXEL_SCALING,
+    ) -> View:
         """scale * x + offset, broadcast as NumPy does."""
         if math.prod(np.broadcast_shapes(*map(np.shape, (view.index, scale, offset)))) > (
             view.index.size
@@ -170,7 +209,7 @@ class Tracer:
             raise Unsupported("spreads a tensor over a larger constant: use a dense layer")
         index, scale, offset = np.broadcast_arrays(view.index, scale, offset)
         if offset[index == 0].any():
-            raise Unsupported("adds to explicit padding: pad after it instead")
+            return self.scale(self.with_padding(view), scale, offset, cause)
         channels = self._shapes[view.layer][2]
         real, pairs = index > 0, np.stack([scale, offset]).astype(np.float64)
         channel = (index[real] - 1) % channels
@@ -186,7 +225,8 @@ class Tracer:
             scaling = np.stack(
                 [view.scaling[0] * scaling[0], view.scaling[1] * scaling[0] + scaling[1]]
             )
-        return replace(view, index=index, scaling=scaling)
+        cause = view.cause or f"{self.name!r}, which {cause}"
+        return replace(view, index=index, scaling=scaling, cause=cause)
 
     def activate(self, view: View, activation: Activation) -> View:
         return self._each(view, Add, activation=activation)
@@ -213,6 +253,8 @@ class Tracer:
         return self._each(view, Add, output=grid)
 
     def add(self, views: list[View]) -> View:
+        if any(not np.array_equal(view.index, views[0].index) for view in views):
+            views = [self.with_padding(view) for view in views]
         first = views[0]
         for view in views:
             self._named(view)
@@ -226,6 +268,7 @@ class Tracer:
 
     def across_channels(self, view: View, kind: Callable[..., Layer], **fields: Any) -> View:
         """A layer that keeps the shape of `view`, but mixes its second axis."""
+        view = self.with_padding(view)
         if not np.array_equal(view.index, self.planes(view.layer).index):
             raise Unsupported(_SCRAMBLED)
         return self._each(view, kind, **fields)
@@ -240,9 +283,7 @@ class Tracer:
                 "follows a softmax or sigmoid, which can only end the model: use ReLU there"
             )
         if view.scaling is not None:
-            raise Unsupported(
-                "follows a scaling that differs from pixel to pixel: scale each channel as a whole"
-            )
+            raise Unsupported(f"is no dense layer, yet follows {view.cause}")
         stem = re.sub(r"[^A-Za-z0-9]+", "_", self.name)[-_NAME_LENGTH:].strip("_")
         stem = stem if stem[:1].isalpha() else f"layer{stem}"
         taken = {name.lower() for name in self._shapes}
@@ -252,7 +293,14 @@ class Tracer:
     def _add(self, layer: Layer) -> View:
         shape = layer.output_shape([self._shapes[name] for name in layer.inputs])
         self._shapes[layer.name] = _limited(shape)
+        self._values += math.prod(shape)
+        if self._values > _MAX_TOTAL_VALUES:
+            raise Unsupported(
+                f"takes the maps past the limit of {_MAX_TOTAL_VALUES:,} values in all"
+            )
         self.layers.append(layer)
+        if is_affine(layer) and layer.inputs[0] in self._scaled_pixels:
+            self._scaled_pixels.add(layer.name)
         inherited = not isinstance(layer, Conv) and self._never_negative.issuperset(layer.inputs)
         if inherited or layer.activation.slope == 0 or (layer.output and not layer.output.signed):
             self._never_negative.add(layer.name)
@@ -301,6 +349,21 @@ class Tracer:
         channels = view.index.shape[1]
         return self.conv(view, np.ones((1, 1, 1, channels)), 0, Window((1, 1)), channels)
 
+    def with_padding(self, view: View) -> View:
+        """The same tensor, with its explicit zeros written into a map."""
+        if view.index.all():
+            return view
+        channels, rank = self._shapes[view.layer][2], view.index.ndim
+        for axis in (rank - 1, 1) if rank in (3, 4) else ():
+            planes = np.moveaxis(view.index, axis, 1)
+            if planes.shape[1] == channels:
+                padded = view.moved(planes if rank == 4 else planes[:, :, None])
+                with suppress(Unsupported):
+                    ones = np.ones((1, 1, 1, channels))
+                    copy = self.conv(padded, ones, 0, Window((1, 1)), channels)
+                    return copy.moved(np.moveaxis(copy.index.reshape(planes.shape), 1, axis))
+        raise Unsupported("works on explicit padding that was reshaped: pad after it instead")
+
     @staticmethod
     def _turn(view: View, turned: bool) -> View:
         return view.moved(view.index.swapaxes(2, 3)) if turned else view
@@ -345,6 +408,11 @@ def _layouts(dims: tuple[int, ...], hint: Shape | None) -> list[tuple[Shape, boo
                 f"The model's input has {len(dims) + 1} axes; images and signals have 2 to 4."
             )
     return sorted(layouts, key=lambda layout: (layout[0] != hint, layout[0][2]))
+
+
+def refuse_huge(values: float) -> None:
+    if values > MAX_MAP_VALUES:
+        raise Unsupported(f"makes a tensor past the limit of {MAX_MAP_VALUES:,} values")
 
 
 def _limited(shape: Shape) -> Shape:

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from nearfab.core.errors import BadInput
-from nearfab.core.network import INPUT, Network, Shape, format_shape
-from nearfab.core.onnx.fold import fold
-from nearfab.nn.freeze.graph import Call, Graph, Value, kind_of
-from nearfab.nn.freeze.rules import RULES, convert, unsupported
+from nearfab.core.network import Network, Shape, format_shape
+from nearfab.core.onnx.importer import blamed, finished
+from nearfab.core.onnx.tracer import Tracer, View
+from nearfab.nn.freeze.rules import RULES, Step, convert, kind_of, unsupported
 
 CONTAINERS = ("Functional", "Model", "Sequential")
 
@@ -27,10 +27,13 @@ def to_network(model: Any, shape: Shape | None = None) -> Network:
             f"The model has {len(model.inputs)} input(s) and {len(model.outputs)} output(s). "
             "Save one that takes an image and returns its class scores."
         )
-    graph = Graph(_image_shape(tuple(model.inputs[0].shape[1:]), shape))
-    (result,) = _run(model, [Value(INPUT)], graph)
-    graph.finish(result)
-    return fold(Network(graph.shapes[INPUT], tuple(graph.layers)))
+    taken = tuple(model.inputs[0].shape[1:])
+    with blamed("The model"):
+        tracer = Tracer(_image_shape(taken, shape))
+        image = tracer.pixels()
+        (result,) = _run(model, [image.moved(image.index.reshape(1, *taken))], tracer)
+        traced = tracer.network(result, None)
+    return finished(traced)
 
 
 def _image_shape(taken: tuple[Any, ...], images: Shape | None) -> Shape:
@@ -49,7 +52,7 @@ def _image_shape(taken: tuple[Any, ...], images: Shape | None) -> Shape:
     return images
 
 
-def _run(model: Any, inputs: list[Value], graph: Graph) -> list[Value]:
+def _run(model: Any, inputs: list[View], tracer: Tracer) -> list[View]:
     """Converts a model, nested or not, and returns its outputs."""
     if kind_of(model) == "Sequential" and len(inputs) == 1:
         model = getattr(model, "_functional", model)  # Keras 2's is a graph itself.
@@ -59,10 +62,9 @@ def _run(model: Any, inputs: list[Value], graph: Graph) -> list[Value]:
         tensors = [each for each in arguments if id(each) in values]
         kind = kind_of(layer)
         if kind in CONTAINERS:
-            results = _run(layer, [values[id(each)] for each in tensors], graph)
+            results = _run(layer, [values[id(each)] for each in tensors], tracer)
         elif kind in RULES:
-            shapes = tuple(tensors[0].shape[1:]), tuple(outputs[0].shape[1:])
-            results = [convert(graph, Call(layer, operands, *shapes))]
+            results = [convert(Step(layer, operands, tuple(outputs[0].shape[1:]), tracer))]
         else:
             raise unsupported(layer.name, kind)
         values.update(zip(map(id, outputs), results, strict=True))

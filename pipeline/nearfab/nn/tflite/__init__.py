@@ -1,0 +1,1 @@
+"""TensorFlow Lite models: as Networks, and as their own interpreter runs them."""
