@@ -131,7 +131,7 @@ def test_a_constant_channel_becomes_its_readers_bias():
 @pytest.mark.parametrize("make", [uneven_residual_network, uneven_relu6_network])
 def test_balancing_crosses_sums_and_ceilings(make):
     network = make()
-    logits = [reference.logits(each, IMAGES) for each in (balance(network, IMAGES), network)]
+    logits = [reference.logits(each, UNSEEN) for each in (balance(network, IMAGES), network)]
     assert relative_error(*logits) < 1e-5
     assert error_at(6, network) < 0.5 * error_at(6, network, balanced=False)
 

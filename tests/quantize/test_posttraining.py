@@ -32,7 +32,7 @@ def dense(name, source, weights, **fields):
 def test_balancing_keeps_the_function(seed):
     network = random_float_network(seed)
     images = random_images(network.input_shape, 32, seed)
-    balanced = balance(network, images)
+    balanced = balance(network, images[-2:])
     logits = [reference.logits(each, images) for each in (balanced, network)]
     assert relative_error(*logits) < 1e-4
 

@@ -7,8 +7,19 @@ from typing import assert_never
 import numpy as np
 from numpy.typing import NDArray
 
+from nearfab.core import reference
 from nearfab.core.dataset import Images
-from nearfab.core.network import INPUT, LINEAR, Add, Conv, Layer, Network, Pool, ResponseNorm
+from nearfab.core.network import (
+    INPUT,
+    LINEAR,
+    PIXELS,
+    Add,
+    Conv,
+    Layer,
+    Network,
+    Pool,
+    ResponseNorm,
+)
 from nearfab.quantize import calibration
 
 Reals = NDArray[np.floating]
@@ -17,8 +28,6 @@ _SPREAD_VALUES = 1 << 19
 _LEAST_SHARE = 1e-4
 """A channel that is weaker than this, against its map's strongest, is as good as absent."""
 _LEAST_OF_TERMS = 0.25
-_HEADROOM = 1.25
-"""Between the peak of a channel that is scaled up and its ceiling, for images not yet seen."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +113,7 @@ def balance(network: Network, images: Images) -> Network:
     either grows as (sum of size**2) x (sum of weight**2), which is least when the two are alike.
     A depthwise reader has a step for each channel, so the sizes that it reads are made equal.
     """
-    sizes = _sizes(network, images)
+    sizes, highest = _sizes(network, images), _highest(network)
     for conv in network.convs:
         if (group := scale_group(network, conv)) is None:
             continue
@@ -118,8 +127,8 @@ def balance(network: Network, images: Images) -> Network:
         # A blank channel takes the largest gain, so that the weights which read it set no step.
         gain = wanted * size.max() / size.clip(min=size.max() * _LEAST_SHARE**2)
         for name, ceiling in group.ceilings.items():
-            # All channels share the ceiling. One that stays below it can grow until it is near.
-            room = ceiling / (_HEADROOM * sizes[name].clip(min=ceiling * _LEAST_SHARE))
+            # All channels share the ceiling. Only one that no image can take there may grow.
+            room = ceiling / highest[name].clip(min=ceiling * _LEAST_SHARE)
             gain = np.minimum(gain, room).clip(min=1)
         network = rescale(network, conv, gain)
     return network
@@ -128,6 +137,32 @@ def balance(network: Network, images: Images) -> Network:
 def _by_weight(reader: Conv, by_channel: Reals) -> Reals:
     """A value for each of a conv's input channels, laid out as its inputs x units."""
     return by_channel.reshape(reader.groups, -1).T.repeat(reader.units // reader.groups, axis=1)
+
+
+def _highest(network: Network) -> dict[str, Reals]:
+    """A bound on each channel of each map, for any image."""
+    channels = network.input_shape[2]
+    bounds: dict[str, Reals] = {INPUT: np.repeat([[0.0], [PIXELS.high]], channels, axis=1)}
+    for layer in network.layers:
+        # Padding is zero, so every range is stretched to hold it.
+        inputs = [
+            np.stack([bounds[n][0].clip(max=0), bounds[n][1].clip(min=0)]) for n in layer.inputs
+        ]
+        match layer:
+            case Conv():
+                low, high = (_by_weight(layer, end) for end in inputs[0])
+                up = layer.weights.clip(min=0).sum(axis=(0, 1), dtype=np.float64)
+                down = layer.weights.clip(max=0).sum(axis=(0, 1), dtype=np.float64)
+                ends = [up * low + down * high, up * high + down * low]
+                total = np.sum(ends, axis=1) + layer.bias
+            case Pool() | Add():
+                total = np.sum(inputs, axis=0)
+            case ResponseNorm():
+                total = inputs[0] / layer.bias**layer.beta
+            case _:
+                assert_never(layer)
+        bounds[layer.name] = reference.activate(layer.activation, total)
+    return {name: ends[1] for name, ends in bounds.items()}
 
 
 def _sizes(network: Network, images: Images) -> dict[str, Reals]:
