@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from amaranth.back import verilog
 from amaranth.lib import wiring
@@ -31,11 +31,15 @@ class LayerPlan:
     """Each multiplier only ever sees one weight, so it vanishes when that weight is zero."""
     folding: dict[str, Any] = field(default_factory=dict)
     """What runs side by side, in the accelerator's own terms."""
+    spent: dict[str, int] = field(default_factory=dict)
+    """On the shared engine: `cycles`, by what the multipliers do in them or wait for."""
 
 
 @dataclass(frozen=True, eq=False)
 class Plan(ABC):
-    """All figures are predictions for the core alone."""
+    """All figures are predictions for the core, with the memories that feed it."""
+
+    style: ClassVar[Literal["streaming", "shared"]]
 
     model: IntegerNetwork
     chip: Chip
@@ -45,6 +49,8 @@ class Plan(ABC):
     luts: int
     dsps: int
     brams: int
+    reason: str = field(default="", kw_only=True)
+    """Why it has its style, as a sentence."""
 
     @property
     @abstractmethod

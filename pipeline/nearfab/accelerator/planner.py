@@ -1,18 +1,85 @@
 """The one cost model. The estimator, the quantizer and the compiler all ask it."""
 
 import math
+from dataclasses import replace
+from pathlib import Path
 
+from nearfab.accelerator.limits import Limits
 from nearfab.accelerator.plan import Plan
+from nearfab.accelerator.shared import search as shared
+from nearfab.accelerator.shared.plan import SharedPlanFile
 from nearfab.accelerator.streaming import search as streaming
+from nearfab.accelerator.streaming.layout import PlanFile, lay_out
 from nearfab.core.chip import Chip
+from nearfab.core.errors import DoesNotFit
+from nearfab.core.integer import lower
 from nearfab.core.network import Conv, Network
 from nearfab.core.settings.firmware import FirmwareSettings
+from nearfab.core.settings.section import read_toml
 from nearfab.toolchain.families import fabric_of
+
+_TITLES = {"streaming": "A streaming core", "shared": "A shared engine"}
+_WAY_OUT = "Use fewer or narrower weights, smaller images or a larger board."
 
 
 def find_plan(network: Network, chip: Chip, goal: FirmwareSettings | None = None) -> Plan:
-    """The fastest plan that fits, or the smallest that reaches the goal's frame rate."""
-    return streaming.find_plan(network, chip, goal)
+    """The plan that serves the goal best, or the smallest that reaches its frame rate."""
+    goal = goal or FirmwareSettings()
+    if goal.plan is not None:
+        return _stored_plan(network, chip, goal.plan)
+    model, rate, latency = lower(network), goal.frames_per_second, goal.goal == "latency"
+    limits = Limits(chip, goal.logic_share or fabric_of(chip).logic_share, goal.max_multipliers)
+
+    def cycles(plan: Plan) -> int:
+        return plan.latency_cycles if latency and not rate else plan.interval_cycles
+
+    plans: list[Plan] = []
+    obstacles: dict[str, str] = {}
+    for style, search in (("streaming", streaming), ("shared", shared)):
+        if goal.style not in ("auto", style):
+            continue
+        if plans and rate and plans[0].frames_per_second >= rate:
+            reason = "The streaming core reaches the rate, and needs no memory beside the chip."
+            return replace(plans[0], reason=reason)
+        if plans and cycles(plans[0]) <= network.macs / shared.most_multipliers(limits):
+            return replace(plans[0], reason="No shared engine that fits could be as fast.")
+        try:
+            plans.append(search.find_plan(model, limits, rate, latency))
+        except DoesNotFit as error:
+            obstacles[style] = str(error)
+    if not plans:
+        why = " ".join(f"{_TITLES[style]}: {obstacle}." for style, obstacle in obstacles.items())
+        raise DoesNotFit(f"The network does not fit. {why} {_WAY_OUT}")
+    best = min(plans, key=cycles)
+    if rate and best.frames_per_second < rate:
+        raise DoesNotFit(
+            f"The fastest design that fits reaches about {best.frames_per_second:,.0f} frames/s, "
+            f"not {rate:,.0f}: ask for that, or use a smaller network, narrower weights or a "
+            "larger board."
+        )
+    reasons = [f"{_TITLES[style]} does not fit. {why}." for style, why in obstacles.items()]
+    reasons += [
+        f"{_TITLES[other.style]} would take {cycles(other) / cycles(best):.2f} times as long."
+        for other in plans
+        if other is not best
+    ]
+    return replace(best, reason=reasons[0] if reasons else "firmware.style asks for it.")
+
+
+def _stored_plan(network: Network, chip: Chip, path: Path) -> Plan:
+    values, limits = read_toml(path), Limits(chip)
+    plan: Plan
+    try:
+        if "array" in values:
+            plan = shared.lay_out(
+                lower(network), limits, SharedPlanFile.parse(values, str(path)).array
+            )
+        else:
+            plan = lay_out(network, chip, PlanFile.parse(values, str(path)).layers)
+            limits.require(plan.luts, plan.brams, plan.multipliers)
+    except DoesNotFit as error:
+        raise DoesNotFit(f"The plan in {path} does not fit. {error}.") from None
+    return replace(plan, reason="firmware.plan asks for it.")
 
 
 def most_weight_bits(chip: Chip) -> int:

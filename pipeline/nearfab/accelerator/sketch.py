@@ -9,8 +9,8 @@ import numpy as np
 from nearfab.core.errors import DoesNotFit
 from nearfab.core.network import INPUT, PIXELS, Activation, Conv, Format, Layer, Network, Pool
 
-MOST_WEIGHTS = 8_000_000
-"""More than the block RAM of any chip that nearfab builds for holds, even at two bits each."""
+MOST_WEIGHTS = 140_000_000
+"""More than 32 MB of flash holds, even at two bits each."""
 _DEFAULT_BITS = 8
 _DISTINCT_WEIGHTS = 4099
 
@@ -21,7 +21,7 @@ def sketch(network: Network, weight_bits: Bits = 8, activation_bits: Bits = 8) -
     """`network`'s shapes, with typical weights of the given widths: one, or one for each layer."""
     if network.weight_count > MOST_WEIGHTS:
         raise DoesNotFit(
-            f"The network's {network.weight_count:,} weights are more than any board's block RAM "
+            f"The network's {network.weight_count:,} weights are more than any board's memory "
             "holds: use a smaller one."
         )
     rng = np.random.default_rng(0)

@@ -194,20 +194,22 @@ def lower(network: Network) -> IntegerNetwork:
     grids = {INPUT: Grid(Span(pixels.low, pixels.high), pixels.exponent)}
     layers: list[IntegerLayer] = []
     for layer in network.layers:
-        inputs = tuple(grids[name] for name in layer.inputs)
-        match layer:
-            case Conv():
-                layers.append(_lower_conv(layer, *inputs))
-            case Pool():
-                layers.append(_lower_pool(layer, *inputs))
-            case Add():
-                layers.append(_lower_add(layer, inputs))
-            case ResponseNorm():
-                raise _inexact(layer, "has no integer form", "use batch norm in its place")
-            case _:
-                assert_never(layer)
+        layers.append(lower_layer(layer, tuple(grids[name] for name in layer.inputs)))
         grids[layer.name] = layers[-1].tail.result
     return IntegerNetwork(network, tuple(layers), grids)
+
+
+def lower_layer(layer: Layer, inputs: tuple[Grid, ...]) -> IntegerLayer:
+    match layer:
+        case Conv():
+            return _lower_conv(layer, *inputs)
+        case Pool():
+            return _lower_pool(layer, *inputs)
+        case Add():
+            return _lower_add(layer, inputs)
+        case ResponseNorm():
+            raise _inexact(layer, "has no integer form", "use batch norm in its place")
+    assert_never(layer)
 
 
 def _inexact(layer: Layer, problem: str, way_out: str) -> BadInput:

@@ -13,7 +13,14 @@ from numpy.typing import NDArray
 from nearfab.core import progress
 from nearfab.core.errors import GateFailed
 from nearfab.core.files import HW
-from nearfab.core.ports import CORE_MODULE, CORE_PORTS, CORE_VERILOG, CorePorts
+from nearfab.core.ports import (
+    CORE_MODULE,
+    CORE_PORTS,
+    CORE_VERILOG,
+    RESIDENT_PROGRAM,
+    STREAMED_PROGRAM,
+    CorePorts,
+)
 from nearfab.sim import compiled
 
 FRAMES_PER_RUN = 32
@@ -30,16 +37,46 @@ class Results:
     """Between the last logits of frames sent back to back, once the stores have filled."""
 
 
+class _Feed(ctypes.Structure):
+    """As in hw/sim/core.cpp."""
+
+    _fields_ = (
+        ("words", ctypes.c_void_p),
+        ("count", ctypes.c_int64),
+        ("pace", ctypes.c_double),
+        ("depth", ctypes.c_double),
+        ("next", ctypes.c_int64),
+        ("ready", ctypes.c_double),
+    )
+
+
 class CoreSimulation:
+    """A shared engine's program arrives at the pace that its plan counts on."""
+
     def __init__(self, folder: Path) -> None:
         self.ports = CorePorts.model_validate_json((folder / CORE_PORTS).read_bytes())
-        self.library = compiled.build([folder / CORE_VERILOG], CORE_MODULE, HW / "sim/core.cpp")
+        program = self.ports.program
+        sources, defines = [folder / CORE_VERILOG], {"HAS_PROGRAM": int(bool(program))}
+        if "SB_SPRAM" in sources[0].read_text():
+            sources.append(HW / "sim/spram.v")
+        self.library = compiled.build(sources, CORE_MODULE, HW / "sim/core.cpp", defines)
+        self._feeds = (_Feed * 2)()
+        if program:
+            self._words = [
+                np.fromfile(folder / n, "<u4") for n in (RESIDENT_PROGRAM, STREAMED_PROGRAM)
+            ]
+            paces = ((1, 2), (program.cycles_per_word, program.prefetch_words))
+            for at, (words, pace) in enumerate(zip(self._words, paces, strict=True)):
+                self._feeds[at] = _Feed(
+                    words.ctypes.data, words.nbytes // program.word_bytes, *pace
+                )
         self._stream = ctypes.CDLL(str(self.library)).stream
         count = self._stream.restype = ctypes.c_int64
         self._stream.argtypes = [
             *(ndpointer(np.uint32, flags="C"), count),
             *(ndpointer(np.uint64), ndpointer(np.uint8), ndpointer(np.int64), count),
             *(ctypes.c_double, ctypes.c_double, ctypes.c_uint32, count),
+            ctypes.POINTER(_Feed),
         ]
 
     def run(
@@ -85,7 +122,9 @@ class CoreSimulation:
         chunks = np.ascontiguousarray(np.pad(beats, ((0, 0), (0, -beats.shape[1] % 4)))).view("<u4")
         size = (len(frames), ports.classes)
         bits, lasts, cycles = (np.zeros(size, kind) for kind in (np.uint64, np.uint8, np.int64))
-        received = self._stream(chunks, len(chunks), bits, lasts, cycles, bits.size, *stalls)
+        received = self._stream(
+            chunks, len(chunks), bits, lasts, cycles, bits.size, *stalls, self._feeds
+        )
         if received < bits.size:
             raise GateFailed(f"The simulated core stopped after {received} of {bits.size} logits.")
         if (lasts != (np.arange(ports.classes) == ports.classes - 1)).any():

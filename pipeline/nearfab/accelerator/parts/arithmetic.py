@@ -21,6 +21,11 @@ class Term:
     negative: bool = False
 
 
+def levels(terms: int) -> int:
+    """The depth of a tree of two-input operations."""
+    return (terms - 1).bit_length()
+
+
 def shape_of(span: Span) -> Shape:
     return Shape(span.bits, span.signed)
 

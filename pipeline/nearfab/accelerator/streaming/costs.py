@@ -7,11 +7,12 @@ The formulas count the adders, multiplexers and registers that `rtl` builds.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
+from nearfab.accelerator.parts.arithmetic import levels
+from nearfab.accelerator.parts.logic import Logic, adder, select, tree
 from nearfab.accelerator.streaming.nodes import (
     Buffer,
     Divide,
@@ -25,35 +26,11 @@ from nearfab.accelerator.streaming.nodes import (
     Queue,
     Slide,
     Store,
-    levels,
 )
 from nearfab.core.integer import IntegerConv, signed_digits
 from nearfab.toolchain.families.fabric import Fabric
 
 _DIGIT_SAMPLE = 256
-
-
-@dataclass(slots=True)
-class Logic:
-    gates: float = 0
-    """LUTs, each with the register after it."""
-    registers: float = 0
-    """With no LUT before them."""
-    chains: float = 0
-    """Carry chains, whose ends take cells of their own."""
-
-    def __add__(self, other: Logic) -> Logic:
-        return Logic(
-            self.gates + other.gates, self.registers + other.registers, self.chains + other.chains
-        )
-
-    def __mul__(self, count: float) -> Logic:
-        return Logic(self.gates * count, self.registers * count, self.chains * count)
-
-    def luts(self, fabric: Fabric) -> float:
-        if fabric.registers_take_luts:
-            return self.gates + self.registers + 0.5 * self.chains
-        return self.gates + 3.2 * self.chains
 
 
 def brams(store: Store, fabric: Fabric) -> int:
@@ -70,17 +47,17 @@ def store_luts(store: Store, fabric: Fabric, block: bool) -> float:
         pointers = _counter(depth) + Logic(registers=width + levels(depth))
     if block:
         banks = fabric.tiling(width, depth, store.writable).banks
-        return (pointers + Logic(_select(banks) * width)).luts(fabric)
+        return (pointers + Logic(select(banks) * width)).luts(fabric)
     if not store.writable:
         return _logic_rom(width, depth, fabric)
     if fabric.lut_ram:
         banks = -(-depth // 16)
-        return (pointers + Logic(banks * (-(-width // 4) * 6 + 1) + _select(banks) * width)).luts(
+        return (pointers + Logic(banks * (-(-width // 4) * 6 + 1) + select(banks) * width)).luts(
             fabric
         )
     if store.shift_register:
         return width * depth
-    return (width + 1) * depth + width * max(_select(depth), 1)
+    return (width + 1) * depth + width * max(select(depth), 1)
 
 
 def node_luts(node: Node, fabric: Fabric) -> float:
@@ -95,11 +72,6 @@ def dsp_saving(node: Multiply) -> float:
     return (_products(node, 0).luts(node.fabric) - _products(node, dsps).luts(node.fabric)) / dsps
 
 
-def _select(choices: float) -> float:
-    """LUTs for one bit of a multiplexer."""
-    return math.ceil((choices - 1) * 2 / 3)
-
-
 def _logic_rom(width: int, depth: int, fabric: Fabric) -> float:
     if depth > fabric.deepest_logic_rom:
         return math.inf
@@ -110,23 +82,9 @@ def _logic_rom(width: int, depth: int, fabric: Fabric) -> float:
 
 
 @cache
-def _adder(bits: float) -> Logic:
-    return Logic(bits, chains=1)
-
-
-@cache
 def _counter(count: int) -> Logic:
     bits = levels(count)
     return Logic(1.5 * bits + 2, chains=bits > 2) if count > 1 else Logic()
-
-
-@cache
-def _tree(terms: int, bits: float) -> Logic:
-    """Each level's sums are a bit wider, and an odd term waits in a register."""
-    if terms <= 1:
-        return Logic()
-    level = _adder(bits + 1) * (terms // 2) + Logic(registers=terms % 2 * bits)
-    return level + _tree(-(-terms // 2), bits + 1)
 
 
 def _logic(node: Node) -> Logic:
@@ -139,31 +97,31 @@ def _logic(node: Node) -> Logic:
         case Buffer():
             return _buffer(node)
         case Queue():
-            return _adder(levels(node.store.depth) + 1) * 4
+            return adder(levels(node.store.depth) + 1) * 4
         case PoolSlide():
             width = node.gives.span.bits
-            step = _adder(width) if node.summing else _adder(width) + Logic(2 * width)
+            step = adder(width) if node.summing else adder(width) + Logic(2 * width)
             steps = node.kernel - 1 if node.overlaps else 1
             return _counter(node.length) + _counter(node.words) + Logic(5) + step * steps * lanes
         case Slide():
             return _counter(node.length) + _counter(node.words) + Logic(3)
         case Divide():
             digits = len(signed_digits(node.pool.multiplier))
-            return _tree(digits + 1, bits + node.pool.drop / 3) * lanes
+            return tree(digits + 1, bits + node.pool.drop / 3) * lanes
         case Finish():
             if node.gives == node.takes and not node.tail.shift and not node.leaks:
                 return Logic()
             width = node.gives.span.bits
             clamp = Logic(width + max(bits - node.tail.shift - width, 0) / 3 + 2)
-            rounding = _adder(bits - node.tail.shift) * node.tail.rounds_to_even
+            rounding = adder(bits - node.tail.shift) * node.tail.rounds_to_even
             digits = len(signed_digits(node.tail.negative_gain))
-            leak = (_tree(digits, bits) + Logic(bits)) * node.leaks
+            leak = (tree(digits, bits) + Logic(bits)) * node.leaks
             return (clamp + rounding + leak) * lanes
         case Join():
             addends = len(node.addends)
-            return (_tree(addends, bits) + Logic(registers=addends * bits)) * lanes
+            return (tree(addends, bits) + Logic(registers=addends * bits)) * lanes
         case Outlet():
-            return _counter(node.classes) + _counter(lanes) + Logic(4 + _select(lanes) * bits)
+            return _counter(node.classes) + _counter(lanes) + Logic(4 + select(lanes) * bits)
     raise NotImplementedError(type(node).__name__)
 
 
@@ -173,7 +131,7 @@ def _buffer(buffer: Buffer) -> Logic:
         *(buffer.words // buffer.blocks, buffer.blocks, buffer.repeats),
     )
     address = levels(buffer.store.depth)
-    pointers = _adder(address + 1) * 4 + Logic(2.5 * address + 16) + _adder(5)
+    pointers = adder(address + 1) * 4 + Logic(2.5 * address + 16) + adder(5)
     padding = Logic(buffer.takes.bits + 10) * (buffer.pads_axis(0) or buffer.pads_axis(1))
     return sum(map(_counter, loops), pointers + padding)
 
@@ -185,17 +143,17 @@ def _multiply(node: Multiply) -> Logic:
     inputs = Logic(registers=node.takes.bits * node.rom_latency + 2 * node.sum_latency)
     counters = _counter(node.steps) + _counter(node.weight_store.depth)
     counters += _counter(node.bias_store.depth) * 2
-    accumulate = _adder(sums) * (node.steps > 1)
+    accumulate = adder(sums) * (node.steps > 1)
     if not node.fabric.registers_take_luts:
         accumulate += Logic(sums) * (node.steps > 1)
     serialise = Logic(sums + 1) * (node.outputs > node.lanes)
-    shift = Logic(_select(conv.distinct_shifts) * totals) * (node.bias_store.depth > 1)
+    shift = Logic(select(conv.distinct_shifts) * totals) * (node.bias_store.depth > 1)
     return (
         products
         + inputs
         + counters
         + (accumulate + serialise) * node.outputs
-        + (shift + _adder(totals)) * node.lanes
+        + (shift + adder(totals)) * node.lanes
     )
 
 
@@ -205,17 +163,17 @@ def _products(node: Multiply, dsps: int) -> Logic:
     soft = node.multipliers - hard
     digits = -(-node.weight_bits // 2)
     # Adders are linear in their terms, so a mixed engine costs its share of each pure one.
-    in_dsps = _tree(node.taps, product) * node.outputs
+    in_dsps = tree(node.taps, product) * node.outputs
     if not node.fabric.dual_multiplier and node.products_per_dsp > 1:
-        in_dsps += (_adder(product) + _adder(node.weight_bits + 1)) * (
+        in_dsps += (adder(product) + adder(node.weight_bits + 1)) * (
             node.multipliers - node.most_dsps
         )
-    rows = Logic(bits + 2) * node.taps + _tree(node.taps, bits + 2)
-    joined = _tree(digits + (digits > 1), bits + 2 + levels(node.taps) + digits)
+    rows = Logic(bits + 2) * node.taps + tree(node.taps, bits + 2)
+    joined = tree(digits + (digits > 1), bits + 2 + levels(node.taps) + digits)
     in_logic = (rows * digits + joined) * node.outputs
     if digits > 1 and soft:
         taps = math.ceil(soft / node.outputs)
-        offsets = (_tree(taps, bits) + _tree(digits - 1, bits + levels(taps) + 1)) * node.groups
+        offsets = (tree(taps, bits) + tree(digits - 1, bits + levels(taps) + 1)) * node.groups
     else:
         offsets = Logic()
     return (in_dsps * hard + in_logic * soft) * (1 / node.multipliers) + offsets
@@ -224,9 +182,9 @@ def _products(node: Multiply, dsps: int) -> Logic:
 def _constant_products(node: Multiply) -> Logic:
     bits = node.takes.span.bits
     terms = _digits_per_weight(node.conv, node.digit_width) * node.taps
-    multiples = _adder(bits + 3) * (node.takes.lanes * min(node.weight_bits - 2, 3))
+    multiples = adder(bits + 3) * (node.takes.lanes * min(node.weight_bits - 2, 3))
     shared = node.digit_width > 2
-    return _tree(round(terms), bits + 1 + 2 * shared) * node.outputs + multiples * shared
+    return tree(round(terms), bits + 1 + 2 * shared) * node.outputs + multiples * shared
 
 
 def _digits_per_weight(conv: IntegerConv, width: int) -> float:

@@ -31,6 +31,8 @@ class PlanFile(Stored):
 
 @dataclass(frozen=True, eq=False)
 class StreamingPlan(Plan):
+    style = "streaming"
+
     engines: list[Engine]
     """One for each of `layers`, then the outlet's."""
 

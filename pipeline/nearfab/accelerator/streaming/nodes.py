@@ -13,18 +13,11 @@ from functools import cached_property
 
 import numpy as np
 
+from nearfab.accelerator.parts.arithmetic import levels
+from nearfab.accelerator.parts.dsps import DSP_PORT_BITS, DSP_TRAVEL
 from nearfab.core.integer import IntegerConv, IntegerPool, Integers, Span, Tail
 from nearfab.core.network import Pair, Window
 from nearfab.toolchain.families.fabric import Fabric
-
-DSP_PORT_BITS = 18
-DSP_TRAVEL = 1
-"""Cycles each way to a wide DSP. With all of them in use, some lie across the chip."""
-
-
-def levels(terms: int) -> int:
-    """The depth of a tree of two-input operations."""
-    return (terms - 1).bit_length()
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from nearfab.accelerator.limits import Limits
 from nearfab.accelerator.streaming import costs
 from nearfab.accelerator.streaming.engines import Engine, Folding, Workload, workloads
-from nearfab.accelerator.streaming.layout import PlanFile, StreamingPlan, lay_out, place
-from nearfab.core.chip import Chip
+from nearfab.accelerator.streaming.layout import StreamingPlan, place
 from nearfab.core.errors import BadInput, DoesNotFit
-from nearfab.core.integer import IntegerNetwork, lower
-from nearfab.core.network import INPUT, Network
-from nearfab.core.settings.firmware import FirmwareSettings
+from nearfab.core.integer import IntegerNetwork
+from nearfab.core.network import INPUT
 from nearfab.toolchain.families import fabric_of
 from nearfab.toolchain.families.fabric import Fabric
 
@@ -30,56 +29,23 @@ _BRAM_PRICES = (20, 70, 200, 600, 20_000)
 _MULTIPLIER_PRICE = 10_000
 _HARD_BLOCK_WORTH = 40
 """In LUTs, when choosing the smallest of the plans that fit."""
+_LATENCY_SLACKS = (1, 1.15, 1.35, 1.7, 2.2)
+_LATE_SHARES = (1, 1 / 2, 1 / 4, 1 / 8)
+"""The last layer's cycles against the first's, in the plans that are tried for latency."""
 
 
-def find_plan(network: Network, chip: Chip, goal: FirmwareSettings | None = None) -> StreamingPlan:
-    """The fastest plan that fits, or the smallest that reaches the goal's frame rate."""
-    goal = goal or FirmwareSettings()
-    if goal.plan is not None:
-        plan = lay_out(network, chip, PlanFile.load(goal.plan).layers)
-        if shortage := _Budget(chip, 1, None).shortage(plan):
-            raise DoesNotFit(f"The plan in {goal.plan} needs {shortage}.")
+def find_plan(
+    model: IntegerNetwork, limits: Limits, rate: float | None, latency: bool
+) -> StreamingPlan:
+    """The smallest plan that reaches `rate`; or else, or without one, the fastest that fits."""
+    search = _Search(model, limits)
+    if rate and (plan := search.smallest(math.floor(limits.chip.clock_mhz * 1e6 / rate))):
         return plan
-
-    share = goal.logic_share or fabric_of(chip).logic_share
-    search = _Search(lower(network), _Budget(chip, share, goal.max_multipliers))
-    if goal.frames_per_second is None:
-        return search.fastest()
-    interval = math.floor(chip.clock_mhz * 1e6 / goal.frames_per_second)
-    plan = search.smallest(interval) or search.fastest()
-    if plan.interval_cycles > interval:
-        raise DoesNotFit(
-            f"The fastest design that fits reaches about {plan.frames_per_second:,.0f} frames/s, "
-            f"not {goal.frames_per_second:,.0f}: ask for that, or use a smaller network, narrower "
-            "weights or a larger board."
-        )
-    return plan
+    return search.quickest() if latency and not rate else search.fastest()
 
 
-@dataclass(frozen=True)
-class _Budget:
-    chip: Chip
-    logic_share: float
-    multipliers: int | None
-
-    def _uses(self, plan: StreamingPlan) -> list[tuple[str, int, float]]:
-        chip = self.chip
-        return [
-            ("LUTs", plan.luts, int(chip.luts * self.logic_share) - chip.reserved_luts),
-            ("block RAMs", plan.brams, chip.brams - chip.reserved_brams),
-            ("multipliers", plan.multipliers, self.multipliers or math.inf),
-        ]
-
-    def fullness(self, plan: StreamingPlan) -> float:
-        return max(used / max(free, 0.5) for _, used, free in self._uses(plan))
-
-    def shortage(self, plan: StreamingPlan) -> str:
-        """Empty if the plan fits."""
-        return " and ".join(
-            f"{used:,} {what} where {max(free, 0):,} are available"
-            for what, used, free in self._uses(plan)
-            if used > free
-        )
+def _uses(plan: StreamingPlan) -> tuple[int, int, int]:
+    return plan.luts, plan.brams, plan.multipliers
 
 
 @dataclass(frozen=True)
@@ -103,12 +69,12 @@ class _Path:
 
 
 class _Search:
-    def __init__(self, model: IntegerNetwork, budget: _Budget) -> None:
-        self._model, self._budget = model, budget
+    def __init__(self, model: IntegerNetwork, limits: Limits) -> None:
+        self._model, self._limits = model, limits
         self._work = workloads(model)
-        per_multiplier = (0, _MULTIPLIER_PRICE) if budget.multipliers else (0,)
+        per_multiplier = (0, _MULTIPLIER_PRICE) if limits.multipliers else (0,)
         self._prices = np.array(list(itertools.product(_DSP_PRICES, _BRAM_PRICES, per_multiplier)))
-        self._options = [self._price(workload, fabric_of(budget.chip)) for workload in self._work]
+        self._options = [self._price(workload, fabric_of(limits.chip)) for workload in self._work]
         self._plans: dict[tuple[Folding, ...], StreamingPlan] = {}
         rows, columns, _ = model.network.input_shape
         self._floor = max(rows * columns, model.network.classes)
@@ -120,15 +86,12 @@ class _Search:
         if best is None:
             fewest = min(plan.multipliers for plan in self._plans.values())
             # No narrower weights can cure this, so it is not a matter of fit.
-            if fewest > (self._budget.multipliers or fewest):
+            if fewest > (self._limits.multipliers or fewest):
                 raise BadInput(
                     f"The network needs at least {fewest} multipliers: raise "
                     "firmware.max_multipliers, or use fewer layers."
                 )
-            raise DoesNotFit(
-                f"{self._obstacle()}: use fewer or narrower weights, smaller images or a larger "
-                "board."
-            )
+            raise DoesNotFit(self._obstacle())
         low, high = 0, len(intervals) - 1
         while low < high:
             middle = (low + high) // 2
@@ -138,30 +101,43 @@ class _Search:
                 low = middle + 1
         return best
 
+    def quickest(self) -> StreamingPlan:
+        """For one frame alone. A layer that can start only when the others end, as a dense one,
+        adds its own time to theirs, so it may deserve more than its share of the multipliers."""
+        fastest = self.fastest()
+        limits = [fastest.interval_cycles * slack for slack in _LATENCY_SLACKS]
+        plans = [fastest]
+        for interval, share in itertools.product(limits, _LATE_SHARES):
+            count = len(self._work)
+            bounds = [round(interval * share ** (at / max(count - 1, 1))) for at in range(count)]
+            plans += self._fitting(bounds)
+        return min(plans, key=lambda plan: plan.latency_cycles)
+
     def smallest(self, interval: int) -> StreamingPlan | None:
-        plans = [self._plan(foldings) for foldings in self._cheapest(interval)]
-        fitting = [
-            plan
-            for plan in plans
-            if plan.interval_cycles <= interval and not self._budget.shortage(plan)
-        ]
-        return min(fitting, key=self._size, default=None)
+        plans = self._fitting([interval] * len(self._work))
+        fast_enough = (plan for plan in plans if plan.interval_cycles <= interval)
+        return min(fast_enough, key=self._size, default=None)
+
+    def _fitting(self, bounds: list[int]) -> list[StreamingPlan]:
+        """`bounds` has the most cycles for each layer."""
+        plans = map(self._plan, self._cheapest(bounds))
+        return [plan for plan in plans if not self._limits.shortage(*_uses(plan))]
 
     def _obstacle(self) -> str:
-        chip, weights = self._budget.chip, self._model.weight_bytes
+        chip, weights = self._limits.chip, self._model.weight_bytes
         width, depth = fabric_of(chip).bram_shapes[0]
         if weights > (held := chip.brams * width * depth // 8):
             return f"The weights take {weights:,} bytes, and the block RAM holds {held:,}"
-        nearest = min(self._plans.values(), key=self._budget.fullness)
-        return f"At its smallest the network needs {self._budget.shortage(nearest)}"
+        nearest = min(self._plans.values(), key=lambda plan: self._limits.fullness(*_uses(plan)))
+        return f"At its smallest the network needs {self._limits.shortage(*_uses(nearest))}"
 
     def _size(self, plan: StreamingPlan) -> tuple[int, int]:
-        scarce = plan.multipliers if self._budget.multipliers else 0
+        scarce = plan.multipliers if self._limits.multipliers else 0
         return scarce, plan.luts + _HARD_BLOCK_WORTH * (plan.dsps + plan.brams)
 
     def _plan(self, foldings: tuple[Folding, ...]) -> StreamingPlan:
         if foldings not in self._plans:
-            self._plans[foldings] = place(self._model, self._work, self._budget.chip, [*foldings])
+            self._plans[foldings] = place(self._model, self._work, self._limits.chip, [*foldings])
         return self._plans[foldings]
 
     def _price(self, workload: Workload, fabric: Fabric) -> list[_Options]:
@@ -182,7 +158,7 @@ class _Search:
         per_dsp, per_bram, per_multiplier = self._prices.T
         price = np.full(len(per_dsp), sum(costs.node_luts(node, fabric) for node in engine.nodes))
         for multiply in engine.multiplies:
-            dsps = min(multiply.most_dsps, self._budget.chip.dsps)
+            dsps = min(multiply.most_dsps, self._limits.chip.dsps)
             price -= dsps * np.maximum(costs.dsp_saving(multiply) - per_dsp, 0)
             price += multiply.multipliers * per_multiplier
         for store in (store for node in engine.nodes for store in node.stores):
@@ -190,7 +166,7 @@ class _Search:
             price += np.minimum(soft, hard + costs.brams(store, fabric) * per_bram)
         return price
 
-    def _cheapest(self, interval: int) -> list[tuple[Folding, ...]]:
+    def _cheapest(self, bounds: list[int]) -> list[tuple[Folding, ...]]:
         """Dynamic programming over the lanes of the maps that later layers still read."""
         count = len(self._prices)
         start = _Path(np.zeros(count), np.empty((count, 0), object))
@@ -201,7 +177,7 @@ class _Search:
             bits = sum(grid.span.bits for grid in workload.step.inputs)
             extended: dict[tuple, _Path] = {}
             for group in groups:
-                fast_enough = group.prices[: np.searchsorted(group.cycles, interval, "right")]
+                fast_enough = group.prices[: np.searchsorted(group.cycles, bounds[index], "right")]
                 if not len(fast_enough):
                     continue
                 picks = np.fromiter((group.foldings[i] for i in fast_enough.argmin(0)), object)

@@ -1,6 +1,7 @@
 """What the planner aims for."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -8,6 +9,10 @@ from nearfab.core.settings.section import Section
 
 
 class FirmwareSettings(Section):
+    style: Literal["auto", "streaming", "shared"] = "auto"
+    """An engine for each layer, or one for all in turn. "auto" takes what serves the goal."""
+    goal: Literal["rate", "latency"] = "rate"
+    """What to make best: the frames a second, or the time that one frame alone takes."""
     frames_per_second: PositiveFloat | None = None
     """Build the smallest design that reaches this rate, instead of the fastest that fits."""
     max_multipliers: PositiveInt | None = None

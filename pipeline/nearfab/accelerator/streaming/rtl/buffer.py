@@ -8,9 +8,9 @@ import numpy as np
 from amaranth.hdl import Cat, Const, Module, Mux, Signal, Value
 from amaranth.lib.wiring import In, Out
 
-from nearfab.accelerator.parts.arithmetic import delay, delay_valid, register, shape_of
+from nearfab.accelerator.parts.arithmetic import delay, delay_valid, levels, register, shape_of
 from nearfab.accelerator.parts.counting import Loop, look_up
-from nearfab.accelerator.streaming.nodes import Buffer, levels
+from nearfab.accelerator.streaming.nodes import Buffer
 from nearfab.accelerator.streaming.rtl.flow import Piece
 from nearfab.accelerator.streaming.rtl.stores import has_room, ram
 from nearfab.toolchain.families.fabric import Fabric

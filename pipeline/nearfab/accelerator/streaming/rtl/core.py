@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from amaranth.hdl import Cat, Module, Signal
 from amaranth.lib import wiring
-from amaranth.lib.wiring import In, Out
 
 from nearfab.accelerator.parts.arithmetic import register
+from nearfab.accelerator.parts.axi import axi_ports
 from nearfab.accelerator.streaming import nodes
 from nearfab.accelerator.streaming.engines import Engine
 from nearfab.accelerator.streaming.rtl.buffer import WindowBuffer
@@ -62,19 +62,7 @@ class Core(wiring.Component):
         self, engines: list[Engine], ports: CorePorts, samples: Span, fabric: Fabric
     ) -> None:
         self._engines, self.ports, self._samples, self._fabric = engines, ports, samples, fabric
-        pixel_bits = 8 * ports.sample_bytes * ports.shape[2]
-        super().__init__(
-            {
-                "s_axis_tdata": In(pixel_bits),
-                "s_axis_tvalid": In(1),
-                "s_axis_tready": Out(1),
-                "s_axis_tlast": In(1),
-                "m_axis_tdata": Out(8 * self.ports.logit_bytes),
-                "m_axis_tvalid": Out(1),
-                "m_axis_tready": In(1),
-                "m_axis_tlast": Out(1),
-            }
-        )
+        super().__init__(axi_ports(ports))
 
     def elaborate(self, platform: None) -> Module:
         m = Module()

@@ -9,12 +9,13 @@ from functools import cache
 from itertools import islice
 
 import numpy as np
-from amaranth.hdl import Const, Module, Value
+from amaranth.hdl import Module, Value
 
-from nearfab.accelerator.parts.arithmetic import Term, add_up, register, resized, times
+from nearfab.accelerator.parts.arithmetic import Term, add_up, times
+from nearfab.accelerator.parts.products import digit_offset, partial_products
 from nearfab.accelerator.streaming.nodes import Multiply
 from nearfab.accelerator.streaming.rtl.dsps import dsp_products
-from nearfab.core.integer import Integers, Span, signed_digits
+from nearfab.core.integer import Integers, signed_digits
 
 Terms = list[list[Term]]
 Place = tuple[int, int]
@@ -76,56 +77,16 @@ def by_table(m: Module, node: Multiply, values: list[list[Value]], row: Value) -
     @cache
     def offset(group: int, taps: tuple[int, ...]) -> Term:
         total = add_up(m, (Term(values[group][tap], node.takes.span) for tap in taps))
-        return add_up(m, times(total, _digit_offset(node.weight_bits)))
+        return add_up(m, times(total, digit_offset(node.weight_bits)))
 
     for output, soft in enumerate(in_logic(node).T):
         taps = tuple(np.flatnonzero(soft).tolist())
         for tap in taps:
-            terms[output] += _rows(m, node.takes.span, *operands((tap, output)))
-        if taps and _digit_offset(node.weight_bits):
+            terms[output] += partial_products(m, node.takes.span, *operands((tap, output)))
+        if taps and digit_offset(node.weight_bits):
             terms[output].append(offset(_group(node, output), taps))
     return terms
 
 
-def shortfall(node: Multiply, weights: Integers) -> Integers:
-    """For each of `weights` (..., tap, output): logic negates by inverting, which is one short."""
-    missing = np.zeros_like(weights)
-    for place, digits in _fields(node.weight_bits):
-        missing += (np.array(digits)[weights >> place & len(digits) - 1] < 0) << place
-    return missing * in_logic(node)
-
-
 def _group(node: Multiply, output: int) -> int:
     return output // (node.outputs // node.groups)
-
-
-def _fields(bits: int) -> list[tuple[int, tuple[int, ...]]]:
-    """A weight's two-bit fields: the place of each, and the digit that each of its codes means.
-
-    A lower field counts as one less than it is. No digit is then 3, so each bit of a partial
-    product depends on two bits of the value and two of the weight: one LUT.
-    """
-    *lower, top = range(0, bits, 2)
-    top_digits = (0, -1) if bits % 2 else (0, 1, -2, -1)
-    return [*((place, (-1, 0, 1, 2)) for place in lower), (top, top_digits)]
-
-
-def _digit_offset(bits: int) -> int:
-    """What a weight exceeds its digits by. It multiplies the taps' sum, once for all units."""
-    return sum(1 << place for place, _ in _fields(bits)[:-1])
-
-
-def _rows(m: Module, span: Span, value: Value, weight: Value) -> list[Term]:
-    rows = []
-    for place, digits in _fields(len(weight)):
-        reach = span * Span(min(digits), max(digits)) + Span(-1, 0)
-        width = reach.bits
-        row: Value = Const(0, width)
-        for code, digit in enumerate(digits):
-            if digit:
-                multiple = resized(value.shift_left(abs(digit) - 1), width)
-                # AND and OR: synthesis would turn a multiplexer's zero case into a reset net.
-                chosen = (weight[place : place + 2] == code).replicate(width)
-                row |= chosen & (multiple if digit > 0 else ~multiple)
-        rows.append(Term(register(m, row, reach), reach, time=1, shift=place))
-    return rows

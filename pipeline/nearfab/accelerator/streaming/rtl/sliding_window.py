@@ -3,9 +3,9 @@
 import numpy as np
 from amaranth.hdl import Cat, Module, Mux, Signal, Value
 
-from nearfab.accelerator.parts.arithmetic import Term, add_up, delay_valid, register
+from nearfab.accelerator.parts.arithmetic import Term, add_up, delay_valid, levels, register
 from nearfab.accelerator.parts.counting import Loop
-from nearfab.accelerator.streaming.nodes import Gather, PoolSlide, Slide, levels
+from nearfab.accelerator.streaming.nodes import Gather, PoolSlide, Slide
 from nearfab.accelerator.streaming.rtl.flow import Piece, lanes_of
 from nearfab.accelerator.streaming.rtl.stores import delay_line
 from nearfab.toolchain.families.fabric import Fabric

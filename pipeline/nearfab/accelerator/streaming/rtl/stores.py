@@ -6,9 +6,9 @@ from amaranth.lib import stream, wiring
 from amaranth.lib.memory import Memory, ReadPort
 from amaranth.lib.wiring import In, Out
 
-from nearfab.accelerator.parts.arithmetic import delay, register
+from nearfab.accelerator.parts.arithmetic import delay, levels, register
 from nearfab.accelerator.parts.counting import Loop
-from nearfab.accelerator.streaming.nodes import Queue, Store, levels
+from nearfab.accelerator.streaming.nodes import Queue, Store
 from nearfab.accelerator.streaming.rtl.flow import flow
 from nearfab.core.integer import Integers
 from nearfab.toolchain.families.fabric import Fabric

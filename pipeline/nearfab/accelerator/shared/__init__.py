@@ -1,0 +1,1 @@
+"""The shared accelerator: one array of multipliers runs a program, layer after layer."""

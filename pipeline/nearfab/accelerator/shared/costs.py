@@ -1,0 +1,44 @@
+"""What the engine costs in logic. `python -m benchmarks.firmware shared` checks it by synthesis."""
+
+from nearfab.accelerator.parts.arithmetic import levels
+from nearfab.accelerator.parts.logic import Logic, adder, select, tree
+from nearfab.accelerator.shared.spec import EngineSpec
+
+
+def engine_luts(spec: EngineSpec) -> int:
+    return round((_array(spec) + _finisher(spec) + _control(spec)).luts(spec.fabric))
+
+
+def _array(spec: EngineSpec) -> Logic:
+    widths, lanes = spec.widths, spec.lanes
+    bits, digits = widths.value_bits, widths.weight_bits // 2
+    product, soft = bits + widths.weight_bits, spec.units - spec.dsp_units
+    rows = Logic(bits + 2) * lanes + tree(lanes, bits + 2)
+    in_logic = rows * digits + tree(digits + 1, bits + 2 + levels(lanes) + digits)
+    offset = (tree(lanes, bits) + tree(digits - 1, bits + levels(lanes) + 1)) * (soft > 0)
+    in_dsps = tree(lanes, product) + Logic(registers=2 * (product + 2) * (soft > 0))
+    sums = adder(widths.sum_bits) + Logic(widths.sum_bits * (2 - spec.fabric.registers_take_luts))
+    return in_logic * soft + offset + in_dsps * spec.dsp_units + sums * spec.units
+
+
+def _finisher(spec: EngineSpec) -> Logic:
+    widths = spec.widths
+    total = widths.sum_bits + widths.guard_bits
+    scaler = Logic(widths.sum_bits + total) + adder(total)
+    clamp = adder(widths.value_bits + 2) * (3 + widths.rounds_to_even) + Logic(
+        4 * widths.value_bits
+    )
+    each = adder(widths.sum_bits) + scaler + Logic(4.5 * total) + clamp
+    return each * spec.finishers + Logic(
+        widths.scale_bits + 60, spec.units * widths.value_bits + 40
+    )
+
+
+def _control(spec: EngineSpec) -> Logic:
+    word, address = spec.lanes * spec.widths.value_bits, spec.address_bits
+    loader = Logic(2 * spec.word_bits + select(spec.diagonal_planes) * spec.units + 150)
+    addresses = adder(address) * 4 + Logic(7 * address)
+    sequencer = Logic(140, spec.descriptor.size + 90, chains=6)
+    ports = Logic(2 * word + select(spec.lanes) * spec.widths.value_bits + 50, word + 32)
+    banks = 1 if spec.maps_in_spram else spec.fabric.tiling(word, spec.map_words, True).banks
+    return loader + addresses + sequencer + ports + Logic(select(banks) * word)

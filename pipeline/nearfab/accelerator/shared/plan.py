@@ -1,0 +1,70 @@
+"""A network's program for one engine, with its costs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomli_w
+from pydantic import PositiveInt
+
+from nearfab.accelerator.plan import Plan
+from nearfab.accelerator.shared.passes import Pass
+from nearfab.accelerator.shared.program import encode
+from nearfab.accelerator.shared.rtl.core import SharedCore
+from nearfab.accelerator.shared.spec import EngineSpec
+from nearfab.core.ports import RESIDENT_PROGRAM, STREAMED_PROGRAM, CorePorts, ProgramPorts
+from nearfab.core.settings.section import Section, Stored
+
+
+class ArraySize(Section):
+    lanes: PositiveInt
+    """Input values a cycle."""
+    units: PositiveInt
+    """Outputs that sum them side by side."""
+
+
+class SharedPlanFile(Stored):
+    array: ArraySize
+
+
+@dataclass(frozen=True, eq=False)
+class SharedPlan(Plan):
+    style = "shared"
+
+    spec: EngineSpec
+    passes: list[Pass]
+    streamed: list[bool]
+    """For each pass: whether it is read from the external memory in every frame."""
+    memories: ProgramPorts | None
+    """None where the program is built into the bitstream."""
+    latency: int
+
+    @property
+    def latency_cycles(self) -> int:
+        return self.latency
+
+    @property
+    def ports(self) -> CorePorts:
+        fixed = {"logit_bytes": self.spec.widths.logit_bits // 8, "program": self.memories}
+        return super().ports.model_copy(update=fixed)
+
+    def core(self) -> SharedCore:
+        if self.memories:
+            return SharedCore(self.spec, self.ports)
+        program, size = encode(self.spec, self.passes, self.streamed)[0], self.spec.word_bits // 8
+        words = [
+            int.from_bytes(program[at : at + size], "little") for at in range(0, len(program), size)
+        ]
+        return SharedCore(self.spec, self.ports, words)
+
+    def write(self, folder: Path) -> None:
+        super().write(folder)
+        if self.memories:
+            resident, streamed = encode(self.spec, self.passes, self.streamed)
+            (folder / RESIDENT_PROGRAM).write_bytes(resident)
+            (folder / STREAMED_PROGRAM).write_bytes(streamed)
+
+    def save(self, path: Path) -> None:
+        stored = SharedPlanFile(array=ArraySize(lanes=self.spec.lanes, units=self.spec.units))
+        path.write_text(tomli_w.dumps(stored.model_dump()), encoding="utf-8")

@@ -1,0 +1,292 @@
+"""Sizes the engine for a network and a board.
+
+Sizes go in coarse steps, so that a retrained network, or another like it, gets the same engine.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from nearfab.accelerator.limits import Limits
+from nearfab.accelerator.parts.dsps import DSP_PORT_BITS
+from nearfab.accelerator.parts.ram import SPRAM_BITS, BlockRam
+from nearfab.accelerator.plan import LayerPlan
+from nearfab.accelerator.shared import timing
+from nearfab.accelerator.shared.costs import engine_luts
+from nearfab.accelerator.shared.operations import operations, widths_for
+from nearfab.accelerator.shared.passes import Pass, passes
+from nearfab.accelerator.shared.plan import ArraySize, SharedPlan
+from nearfab.accelerator.shared.program import Runs, runs_of
+from nearfab.accelerator.shared.schedule import Schedule, schedules
+from nearfab.accelerator.shared.spec import EngineSpec, power_of_two
+from nearfab.core.board import SPRAM_WORDS
+from nearfab.core.errors import BadInput, DoesNotFit
+from nearfab.core.integer import IntegerNetwork
+from nearfab.core.network import INPUT
+from nearfab.core.ports import ProgramPorts
+from nearfab.toolchain.families import fabric_of
+
+ARRAYS = ((2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16), (16, 32))
+"""Lanes and units."""
+_WORTH_DOUBLING = 1.15
+"""An array of twice the size takes far longer to route, so it must be this much faster."""
+_DEEPEST_CACHE = 4096
+_LINK_BUFFER_BITS = 8 * 2048
+"""In block RAM, once the engine has taken all single-port RAM."""
+_IMAGE_HEADER_BYTES = 256
+
+
+def find_plan(
+    model: IntegerNetwork, limits: Limits, rate: float | None, latency: bool
+) -> SharedPlan:
+    """The smallest engine that reaches `rate`; or else, or without one, the fastest that fits."""
+    sizing, best, obstacle = _Sizing(model, limits), None, None
+
+    def cycles(plan: SharedPlan) -> int:
+        return plan.latency_cycles if latency and not rate else plan.interval_cycles
+
+    for lanes, units in ARRAYS if rate else ARRAYS[::-1]:
+        ideal = sizing.macs / (lanes * units)
+        if best and not rate and ideal > cycles(best) * _WORTH_DOUBLING:
+            break
+        try:
+            plan = sizing.plan(lanes, units)
+        except DoesNotFit as error:
+            obstacle = obstacle if rate and obstacle else error
+            continue
+        if rate and plan.frames_per_second >= rate:
+            return plan
+        if best is None or cycles(plan) < cycles(best) * (1 if rate else _WORTH_DOUBLING):
+            best = plan
+        elif not rate:
+            break
+    if best is None:
+        assert obstacle
+        raise obstacle
+    return best
+
+
+def lay_out(model: IntegerNetwork, limits: Limits, array: ArraySize) -> SharedPlan:
+    if (array.lanes, array.units) not in ARRAYS:
+        sizes = ", ".join(f"{lanes} x {units}" for lanes, units in ARRAYS)
+        raise BadInput(f"The array's lanes and units can be {sizes}.")
+    return _Sizing(model, limits).plan(array.lanes, array.units)
+
+
+def most_multipliers(limits: Limits) -> int:
+    """A bound for any network: 60 LUTs would be cheap for a multiplier."""
+    most = 2 * limits.chip.dsps + limits.luts / 60
+    return max(lanes * units for lanes, units in ARRAYS if lanes * units <= max(most, 8))
+
+
+class _Sizing:
+    def __init__(self, model: IntegerNetwork, limits: Limits) -> None:
+        self._model, self._limits, self._chip = model, limits, limits.chip
+        self._fabric = fabric_of(limits.chip)
+        self._image, self._work = operations(model)
+        self._widths = widths_for(self._image, self._work)
+        convs = {conv.name: conv for conv in model.network.convs}
+        names = dict.fromkeys(each.layer for each in self._work)
+        self._macs = {
+            name: model.network.layer_macs(convs[name]) for name in names if name in convs
+        }
+        self.macs = sum(self._macs.values())
+
+    def plan(self, lanes: int, units: int) -> SharedPlan:
+        spec = self._smallest(lanes, units)
+        self._limits.require(self._luts(spec), self._brams(spec), spec.multipliers)
+        spec, schedule = self._with_maps(spec)
+        spec, found = self._with_cache(spec, schedule)
+        runs = [runs_of(spec, each) for each in found]
+        work = [timing.work_of(spec, each, run) for each, run in zip(found, runs, strict=True)]
+        memories, resident_brams = self._memories(spec, sum(run.words for run in runs))
+        streamed, pace = [False] * len(found), 0.0
+        if memories and sum(run.words for run in runs) > memories.resident_words:
+            pace = memories.cycles_per_word
+            streamed = timing.choose_streamed(found, runs, work, memories.resident_words, pace)
+        paces = [pace * each for each in streamed]
+        times = timing.timeline(
+            spec, found, runs, work, paces, memories.prefetch_words if memories else 0
+        )
+        luts, brams = self._luts(spec), self._brams(spec) + resident_brams
+        self._limits.require(luts, brams, spec.multipliers)
+        return SharedPlan(
+            model=self._model,
+            chip=self._chip,
+            layers=self._layers(spec, found, runs, work, streamed, times),
+            interval_cycles=times.interval,
+            multipliers=spec.multipliers,
+            luts=luts,
+            dsps=spec.dsp_units * lanes // self._dsp_products,
+            brams=brams,
+            spec=spec,
+            passes=found,
+            streamed=streamed,
+            memories=memories,
+            latency=times.latency,
+        )
+
+    @property
+    def _dsp_products(self) -> int:
+        return 2 if self._fabric.dual_multiplier else 1
+
+    def _smallest(self, lanes: int, units: int) -> EngineSpec:
+        """With the least of each memory."""
+        widths, chip = self._widths, self._chip
+        port = 8 if self._fabric.dual_multiplier else DSP_PORT_BITS - 1
+        in_dsps = chip.dsps * self._dsp_products // lanes
+        fits_dsps = max(widths.value_bits, widths.weight_bits) <= port
+        # Half of the single-port RAMs are for the program, or else for the link.
+        in_spram = 0 < lanes * widths.value_bits <= chip.sprams // 2 * SPRAM_BITS
+        depth = self._fabric.bram_shapes[0][1]
+        return EngineSpec(
+            self._fabric,
+            self._image.shape,
+            self._image.span,
+            widths,
+            lanes,
+            units,
+            dsp_units=min(in_dsps, units) * fits_dsps,
+            cache_rows=depth,
+            map_words=SPRAM_WORDS if in_spram else depth,
+            maps_in_spram=in_spram,
+        )
+
+    def _with_maps(self, spec: EngineSpec) -> tuple[EngineSpec, Schedule]:
+        least = math.inf
+        for schedule in schedules(spec, self._image, self._work):
+            least = min(least, schedule.words)
+            for words in _coarse_sizes(schedule.words, spec.map_words):
+                sized = replace(spec, map_words=words)
+                if spec.maps_in_spram and words != spec.map_words:
+                    continue
+                if self._brams(sized) + self._least_resident_brams(spec) <= self._limits.brams:
+                    return sized, schedule
+        size = least * spec.lanes * spec.widths.value_bits / 8
+        raise DoesNotFit(
+            f"Even band by band, its maps take {size:,.0f} bytes, and there is room for "
+            f"{self._map_room(spec):,}"
+        )
+
+    def _map_room(self, spec: EngineSpec) -> int:
+        if spec.maps_in_spram:
+            return SPRAM_WORDS * spec.lanes * spec.widths.value_bits // 8
+        blocks = (
+            self._limits.brams
+            - self._brams(spec)
+            + spec.map_ram.blocks
+            - self._least_resident_brams(spec)
+        )
+        return max(blocks, 0) * math.prod(self._fabric.bram_shapes[-1]) // 8
+
+    def _with_cache(self, spec: EngineSpec, schedule: Schedule) -> tuple[EngineSpec, list[Pass]]:
+        """Deep enough for the longest sum that is used at several positions, if there is room."""
+        longest = max(
+            (
+                each.weights[0][..., 0].size / spec.lanes
+                for each in self._work
+                if each.output.shape[0] * each.output.shape[1] > 1
+            ),
+            default=0,
+        )
+        while spec.pass_rows < longest and spec.cache_rows < _DEEPEST_CACHE:
+            deeper = replace(spec, cache_rows=2 * spec.cache_rows)
+            if self._brams(deeper) + self._least_resident_brams(spec) > self._limits.brams:
+                break
+            spec = deeper
+        return spec, passes(spec, schedule)
+
+    def _program_in_spram(self, spec: EngineSpec) -> bool:
+        fits = spec.word_bits <= self._chip.sprams // 2 * SPRAM_BITS
+        return bool(self._chip.flash) and spec.maps_in_spram and fits
+
+    def _ram_blocks(self, spec: EngineSpec, words: int) -> int:
+        return BlockRam(self._fabric, spec.word_bits, words).blocks
+
+    def _least_resident_brams(self, spec: EngineSpec) -> int:
+        return 0 if self._program_in_spram(spec) else self._ram_blocks(spec, 1)
+
+    def _luts(self, spec: EngineSpec) -> int:
+        outside = [memory for memory in (self._chip.flash, self._chip.sdram) if memory]
+        return engine_luts(spec) + sum(memory.luts for memory in outside)
+
+    def _brams(self, spec: EngineSpec) -> int:
+        """All but the resident program's."""
+        fifo = self._ram_blocks(spec, 1) if self._chip.flash else 0
+        link = _LINK_BUFFER_BITS // math.prod(self._fabric.bram_shapes[-1])
+        return spec.brams + fifo + link * self._program_in_spram(spec)
+
+    def _memories(self, spec: EngineSpec, words: int) -> tuple[ProgramPorts | None, int]:
+        """And the block RAMs that the resident program takes."""
+        chip, size = self._chip, words * spec.word_bits // 8
+        free, shallowest = self._limits.brams - self._brams(spec), self._fabric.bram_shapes[0][1]
+        if not chip.flash:
+            if (blocks := self._ram_blocks(spec, words)) > free:
+                room = max(free, 0) * math.prod(self._fabric.bram_shapes[-1]) // 8
+                raise DoesNotFit(
+                    f"Its program takes {size:,} bytes, the block RAM has room for {room:,}, and "
+                    "the board file describes no flash"
+                )
+            return None, blocks
+        room = min(memory.bytes for memory in (chip.flash, chip.sdram) if memory)
+        if size + _IMAGE_HEADER_BYTES > room:
+            raise DoesNotFit(
+                f"Its program takes {size:,} bytes, and the flash has room for {room:,}"
+            )
+        depth, blocks = SPRAM_WORDS, 0
+        if not self._program_in_spram(spec):
+            depth = _coarse_sizes(words, shallowest)[0]
+            while (blocks := self._ram_blocks(spec, depth)) > free and depth > shallowest:
+                depth -= max(power_of_two(depth) // 8, shallowest)
+        memories = ProgramPorts(
+            word_bytes=spec.word_bits // 8,
+            resident_words=depth,
+            in_spram=self._program_in_spram(spec),
+            streamed_from="sdram" if chip.sdram else "flash",
+            cycles_per_word=spec.word_bits / (chip.sdram or chip.flash).bits_per_cycle,
+            prefetch_words=shallowest,
+        )
+        return memories, blocks
+
+    def _layers(
+        self,
+        spec: EngineSpec,
+        found: list[Pass],
+        runs: list[Runs],
+        work: list[timing.Work],
+        streamed: list[bool],
+        times: timing.Timeline,
+    ) -> list[LayerPlan]:
+        spent: dict[str, Counter[str]] = defaultdict(Counter)
+        sizes: dict[str, Counter[str]] = defaultdict(Counter)
+        for each, run, cycles, is_streamed in zip(found, runs, work, streamed, strict=True):
+            spent[each.layer].update(
+                multiplying=cycles.steps,
+                writing=cycles.writes,
+                starting=cycles.starting + cycles.draining,
+                **{"receiving" if each.layer == INPUT else "finishing": cycles.spacing},
+            )
+            size = run.words * spec.word_bits // 8
+            sizes[each.layer].update(
+                passes=1, resident_bytes=size * (not is_streamed), streamed_bytes=size * is_streamed
+            )
+        return [
+            LayerPlan(
+                name=name,
+                cycles=cycles.total() + times.waits[name],
+                macs=self._macs.get(name, 0),
+                multipliers=spec.multipliers,
+                folding={"lanes": spec.lanes, "outputs": spec.units, **sizes[name]},
+                spent={**cycles, "loading": times.waits[name]},
+            )
+            for name, cycles in spent.items()
+        ]
+
+
+def _coarse_sizes(least: int, smallest: int) -> list[int]:
+    """Depths of at least `least`: a power of two, and then finer ones, in case that is too much."""
+    whole = max(power_of_two(least), smallest)
+    steps = (max(whole // parts, smallest) for parts in (1, 4, 8))
+    return [-(-least // step) * step for step in steps]

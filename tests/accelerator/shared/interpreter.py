@@ -1,0 +1,138 @@
+"""Runs a shared engine's encoded program in NumPy: between the reference and the gateware."""
+
+import numpy as np
+
+from nearfab.accelerator.parts.products import shortfall
+from nearfab.accelerator.shared.program import encode
+from nearfab.accelerator.shared.spec import Mode, Run
+
+
+def logits(plan, images):
+    """The memory starts as noise, and is not cleared between frames."""
+    spec = plan.spec
+    memory = np.random.default_rng(0).integers(0, 256, (1 << spec.address_bits, spec.lanes))
+    passes = list(_decode(spec, encode(spec, plan.passes, plan.streamed)))
+    machine = _Machine(spec, memory)
+    found = [machine.frame(passes, image) for image in images]
+    return np.ldexp(np.array(found, np.float64), plan.model.logits.exponent)
+
+
+def _decode(spec, parts):
+    size = spec.word_bits // 8
+    words = [[part[at : at + size] for at in range(0, len(part), size)][::-1] for part in parts]
+    source, rows = 0, []
+
+    def number():
+        return int.from_bytes(words[source].pop(), "little")
+
+    def bits(count):
+        data = b"".join(words[source].pop() for _ in range(count))
+        return np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little").reshape(count, -1)
+
+    while words[source]:
+        header = spec.header.from_bits(number())
+        source, count, planes = header.streamed, header.count + 2, header.planes + 2
+        if header.kind == Run.TABLE:
+            yield rows, *_table(spec, [number() for _ in range(count)])
+            rows = []
+            continue
+        worth = np.append(1 << np.arange(planes - 1), -1 << planes - 1)
+        for row in range(count):
+            weights = np.zeros((spec.units, spec.lanes), np.int64)
+            if header.kind == Run.DENSE:
+                weights.flat = worth @ bits(planes)[:, : spec.multipliers]
+            elif header.kind == Run.DIAGONAL:
+                packed = bits(-(-planes // spec.diagonal_planes))
+                each = packed[:, : spec.diagonal_planes * spec.units].reshape(-1, spec.units)
+                units = np.arange(spec.units)
+                weights[units, units % spec.lanes] = worth @ each[:planes]
+            last, tap = row == count - 1, header.tap
+            rows.append((tap.address + row, weights, last and tap.ends, last and tap.commits))
+    assert not any(words)
+
+
+def _table(spec, words):
+    split, size = len(words) - spec.descriptor_words, spec.entry.size
+    entries = [
+        spec.entry.from_bits(word >> at * size & (1 << size) - 1)
+        for word in words[:split]
+        for at in range(spec.finishers)
+    ]
+    joined = sum(word << at * spec.table_bits for at, word in enumerate(words[split:]))
+    spare = spec.descriptor_words * spec.table_bits - spec.descriptor.size
+    return entries, spec.descriptor.from_bits(joined >> spare)
+
+
+def _signed(value, bits):
+    return (value + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
+
+
+class _Machine:
+    def __init__(self, spec, memory):
+        self.spec, self.memory, self.mask = spec, memory, len(memory) - 1
+        self.sums, self.largest = 0, None
+
+    def frame(self, passes, image):
+        self.sent = []
+        for rows, entries, descriptor in passes:
+            assert len(rows) == descriptor.rows + 2 <= self.spec.pass_rows
+            self.run(rows, entries, descriptor, self.pixels(image))
+        assert descriptor.ends_frame
+        return self.sent
+
+    def pixels(self, image):
+        spec = self.spec
+        pitch = spec.pitch(image.shape[2])
+        padded = np.pad(image.astype(np.int64), ((0, 0), (0, 0), (0, pitch - image.shape[2])))
+        rows = padded.reshape(len(image), -1)
+        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % spec.lanes)))
+        offset = spec.samples.signed << spec.widths.value_bits - 1
+        return iter((rows + offset).reshape(-1, spec.lanes))
+
+    def run(self, rows, entries, d, pixels):
+        spec, base, address = self.spec, 0, d.write_address
+        for _, column in np.ndindex(d.lines + 2, d.columns + 2):
+            ends_line, written = column == d.columns + 1, []
+            if d.mode == Mode.RECEIVE:
+                written = [next(pixels)]
+            elif d.mode == Mode.SEND:
+                pieces = [int(self.memory[row[0], column]) for row in rows]
+                logit = sum(piece << at * spec.widths.value_bits for at, piece in enumerate(pieces))
+                self.sent.append(_signed(logit, spec.widths.logit_bits))
+            else:
+                written = self.position(rows, entries, d, base)
+            for at, word in enumerate(written):
+                assert address & self.mask < spec.map_words
+                self.memory[address & self.mask] = word
+                last = d.write_line_jump if ends_line else d.write_column_jump
+                address += last if at == len(written) - 1 else d.write_word_jump
+            base += d.read_line_jump if ends_line else d.read_column_jump
+
+    def position(self, rows, entries, d, base):
+        spec, written = self.spec, []
+        in_logic = np.arange(spec.units) >= spec.dsp_units
+        for tap, weights, ends, commits in rows:
+            self.sums += weights @ self.memory[tap + base & self.mask]
+            self.sums -= shortfall(weights, spec.widths.weight_bits).sum(axis=1) * in_logic
+            if ends:
+                pieces = range(spec.widths.pieces if d.wide else 1)
+                pairs = list(zip(self.sums.tolist(), entries, strict=True))
+                values = np.array([self.finish(*pair, d, at) for at in pieces for pair in pairs])
+                self.sums = 0
+                self.largest = values if self.largest is None else np.maximum(self.largest, values)
+            if commits:
+                written = self.largest.reshape(-1, spec.lanes)[: d.last_word + 1]
+                self.largest = None
+        return written
+
+    def finish(self, total, entry, d, piece):
+        widths = self.spec.widths
+        total = _signed(total + entry.bias, widths.sum_bits) << widths.guard_bits
+        if d.scales_negative if total < 0 else d.scales_positive:
+            bits = d.scale_steps + 1
+            total = total * int(f"{d.scale:0{bits}b}"[::-1], 2) + (1 << bits - 1) >> bits
+        shift = entry.shift + piece * widths.value_bits
+        value, rest = divmod(total, 1 << shift)
+        value += d.even and (2 * rest, value % 2) > (1 << shift, 0)
+        value = value if d.wide else min(max(value, d.low), d.high)
+        return value % (1 << widths.value_bits) ^ d.offset << widths.value_bits - 1
