@@ -5,7 +5,7 @@
 module testbench;
     `include "sizes.vh"
     // Cycles without a beat on either stream, after which the core counts as stuck.
-    parameter PATIENCE = 20000000;
+    parameter PATIENCE = 500000000;
 
     reg [PIXEL_BITS-1:0] pixels [0:FRAMES*PIXELS-1];
     reg [LOGIT_BITS-1:0] logits [0:FRAMES*CLASSES-1];
@@ -16,8 +16,28 @@ module testbench;
     wire [LOGIT_BITS-1:0] m_data;
     wire took_pixel = s_valid && s_ready, took_logit = m_valid && m_ready;
 
+`ifdef PROGRAM
+    // A shared engine reads its program round and round, from two streams.
+    reg [WORD_BITS-1:0] resident [0:RESIDENT_WORDS-1];
+    reg [WORD_BITS-1:0] streamed [0:STREAMED_WORDS-1];
+    integer resident_at = 0, streamed_at = 0;
+    wire resident_ready, streamed_ready;
+    initial $readmemh("resident.hex", resident);
+    initial if (STREAMED_WORDS) $readmemh("streamed.hex", streamed);
+    always @(posedge clk) if (!rst) begin
+        if (resident_ready) resident_at <= (resident_at + 1) % RESIDENT_WORDS;
+        if (streamed_ready) streamed_at <= (streamed_at + 1) % STREAMED_WORDS;
+    end
+`endif
+
     nearfab_core core (
         .clk(clk), .rst(rst),
+`ifdef PROGRAM
+        .resident_tdata(resident[resident_at]), .resident_tvalid(1'b1),
+        .resident_tready(resident_ready),
+        .streamed_tdata(streamed[streamed_at]), .streamed_tvalid(STREAMED_WORDS > 0),
+        .streamed_tready(streamed_ready),
+`endif
         .s_axis_tdata(s_valid ? pixels[sent] : {PIXEL_BITS{1'b0}}), .s_axis_tvalid(s_valid),
         .s_axis_tready(s_ready), .s_axis_tlast(sent % PIXELS == PIXELS - 1),
         .m_axis_tdata(m_data), .m_axis_tvalid(m_valid),

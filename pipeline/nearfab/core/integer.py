@@ -216,7 +216,7 @@ def _inexact(layer: Layer, problem: str, way_out: str) -> BadInput:
     return BadInput(f"Layer {layer.name!r} {problem}, so hardware cannot be exact: {way_out}.")
 
 
-def _shared_exponents(weights: NDArray[np.float64]) -> Integers:
+def shared_exponents(weights: NDArray[np.float64]) -> Integers:
     """As few distinct exponents as the layer's width allows: each costs a multiplexer input."""
     chosen = unit_exponents(weights)
     widest = Span.around(np.ldexp(weights, -chosen))
@@ -240,7 +240,7 @@ def _lower_conv(conv: Conv, source: Grid) -> IntegerConv:
             f"has weights wider than {MAX_WEIGHT_BITS} bits",
             "quantize them with power-of-two scales",
         )
-    scales = _shared_exponents(real)
+    scales = shared_exponents(real)
     weights = np.ldexp(real, -scales).astype(np.int64)
     exponent = int(min(scales.min() + source.exponent, exponents(conv.bias).min()))
     shifts = scales + source.exponent - exponent

@@ -25,7 +25,14 @@ from nearfab.sim import compiled
 
 FRAMES_PER_RUN = 32
 """Frames that go back to back through one copy of the core. Runs share the processor's cores."""
-PATIENCE_CYCLES = 20_000_000
+PATIENCE_CYCLES = 500_000_000
+_LUT_CYCLES = 2e11
+"""About twenty CPU seconds of simulation."""
+
+
+def affordable_images(most: int, interval_cycles: int, luts: int) -> int:
+    """How many images to simulate where the user has not said."""
+    return min(max(int(_LUT_CYCLES / (interval_cycles * max(luts, 1))), 1), most)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.files import HW
-from nearfab.core.ports import CORE_PORTS, CORE_VERILOG, VECTORS, CorePorts
+from nearfab.core.ports import (
+    CORE_PORTS,
+    CORE_VERILOG,
+    RESIDENT_PROGRAM,
+    STREAMED_PROGRAM,
+    VECTORS,
+    CorePorts,
+)
 from nearfab.sim import compiled
 
 
@@ -27,15 +34,25 @@ def write_test_bench(folder: Path, images: NDArray[Any], logits: NDArray[Any]) -
         "PIXEL_BITS": 8 * channels * ports.sample_bytes,
         "LOGIT_BITS": 8 * ports.logit_bytes,
     }
-    (folder / "sizes.vh").write_text("".join(f"localparam {k} = {n};\n" for k, n in sizes.items()))
+    if ports.program:
+        sizes["WORD_BITS"] = 8 * ports.program.word_bytes
+        for name in (RESIDENT_PROGRAM, STREAMED_PROGRAM):
+            words = np.fromfile(folder / name, np.uint8).reshape(-1, ports.program.word_bytes)
+            _write_hex((folder / name).with_suffix(".hex"), words, 1)
+            sizes[f"{Path(name).stem.upper()}_WORDS"] = len(words)
+    lines = [f"localparam {name} = {size};\n" for name, size in sizes.items()]
+    (folder / "sizes.vh").write_text("".join(lines) + "`define PROGRAM\n" * bool(ports.program))
     shutil.copyfile(HW / "ip" / "testbench.v", folder / "testbench.v")
-    if models := compiled.cell_models((folder / CORE_VERILOG).read_text()):
-        credit = "// For simulation only: Yosys's models (ISC licence) of the cells in core.v."
+    verilog = (folder / CORE_VERILOG).read_text()
+    spram = (HW / "sim" / "spram.v").read_text() * ("SB_SPRAM" in verilog)
+    if models := compiled.cell_models(verilog + spram) + spram:
+        credit = "// For simulation only: the cells in core.v. The DSP is Yosys's (ISC licence).\n"
         (folder / "cell_models.v").write_text(f"{credit}{models}\n")
 
 
 def _write_hex(path: Path, beats: NDArray[Any], sample_bytes: int) -> None:
     """One beat a line, with its first sample in the low bytes."""
-    digits = beats.astype("<i8")[..., None].view(np.uint8)[..., :sample_bytes]
-    lines = digits.reshape(len(beats), -1)[:, ::-1]
+    size = 1 << (sample_bytes - 1).bit_length()
+    digits = beats.astype(f"<i{size}")[..., None].view(np.uint8)[..., :sample_bytes]
+    lines = digits.reshape(len(beats), beats.shape[1] * sample_bytes)[:, ::-1]
     path.write_text(lines.tobytes().hex("\n", lines.shape[1]) + "\n")

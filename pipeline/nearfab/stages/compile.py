@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,13 @@ if TYPE_CHECKING:
     from nearfab.accelerator.plan import Plan
     from nearfab.core.network import Network
 
+log = logging.getLogger(__name__)
+
 _TEST_VECTORS = 10
+_C_IMAGES, _RTL_IMAGES = 1000, 256
+_C_MACS = 1_500_000_000
+"""About twenty CPU seconds of C simulation."""
+_MOST_VITIS_WEIGHTS = 400_000
 
 
 def _network(run: Run) -> Network:
@@ -48,7 +55,9 @@ def _build(job: Job) -> None:
     if run.board.hls_only:
         # The plan only suggests reuse factors here. Whether the design fits is for Vitis to say.
         with contextlib.suppress(DoesNotFit):
-            plan = find_plan(network, run.board.chip, goal)
+            plan = find_plan(
+                network, run.board.chip, goal.model_copy(update={"style": "streaming"})
+            )
     else:
         rtl = job.out / "rtl"
         model = convert(
@@ -58,45 +67,71 @@ def _build(job: Job) -> None:
         plan = model.accelerator.plan
         _record_plan(job, plan)
         write_test_bench(rtl, vectors, reference.logits(network, vectors))
-    write_project(network, job.out / "hls", run.board, plan, vectors)
+        if plan.style == "shared" and network.weight_count > _MOST_VITIS_WEIGHTS:
+            job.figures["vitis_left_out"] = reason = (
+                f"There is no Vitis project: hls4ml keeps every weight on the chip, and these "
+                f"{network.weight_count:,} are far too many. An HLS-only --board gets one."
+            )
+            log.info(reason)
+            return
+    # The shared engine's multipliers belong to no one layer, so they suggest nothing to Vitis.
+    folded = plan if plan and plan.style == "streaming" else None
+    write_project(network, job.out / "hls", run.board, folded, vectors)
 
 
 def _record_plan(job: Job, plan: Plan) -> None:
     """Predictions, until the gate measures the cycles and the bitstream stage the rest."""
     names = ("interval_cycles", "latency_cycles", "multipliers", "luts", "dsps", "brams")
     figures = {name: getattr(plan, name) for name in names}
-    job.sections["firmware"] |= figures
+    job.sections["firmware"] |= figures | {
+        "style": plan.style,
+        "style_reason": plan.reason,
+        "planned_clock_mhz": plan.chip.clock_mhz,
+    }
     job.detail["predicted"] = figures
     job.detail["layers"] = [vars(layer) for layer in plan.layers]
 
 
 def _gate(job: Job) -> None:
     from nearfab.backend.csim import simulate
-    from nearfab.sim.core import CoreSimulation
+    from nearfab.sim.core import CoreSimulation, affordable_images
     from nearfab.stages.gates import check_images
 
-    run, settings = job.run, job.run.settings.firmware
-    network = _network(run)
-    c_images, c_indices = check_images(run.dataset.test, settings.c_images)
-    job.figures["mismatches"] = 0
+    run, settings, firmware = job.run, job.run.settings.firmware, job.sections["firmware"]
+    network, test = _network(run), run.dataset.test
+    checked: dict[str, tuple[NDArray[Any], NDArray[Any], NDArray[Any]]] = {}
+
+    def simulate_c() -> None:
+        affordable = min(max(_C_MACS // max(network.macs, 1), 1), _C_IMAGES)
+        images, indices = check_images(test, settings.c_images or affordable)
+        checked["c"] = images, indices, simulate(job.out / "hls", images)
+
     with ThreadPoolExecutor(1) as beside:
-        c_simulation = beside.submit(copy_context().run, simulate, job.out / "hls", c_images)
+        has_project = "vitis_left_out" not in job.figures
+        c_simulation = beside.submit(copy_context().run, simulate_c) if has_project else None
         if not run.board.hls_only:
-            rtl_images, rtl_indices = check_images(run.dataset.test, settings.rtl_images)
-            results = CoreSimulation(job.out / "rtl").run(rtl_images)
-            _compare(job, "rtl", network, rtl_images, rtl_indices, results.logits)
-            job.sections.setdefault("firmware", {}).update(
+            affordable = affordable_images(
+                _RTL_IMAGES, firmware["interval_cycles"], firmware["luts"]
+            )
+            images, indices = check_images(test, settings.rtl_images or affordable)
+            results = CoreSimulation(job.out / "rtl").run(images)
+            checked["rtl"] = images, indices, results.logits
+            firmware.update(
                 interval_cycles=results.interval_cycles, latency_cycles=results.latency_cycles
             )
-        logits = c_simulation.result()
-    job.score(logits[: len(c_indices)], c_indices)
-    _compare(job, "c", network, c_images, c_indices, logits)
+        if c_simulation:
+            c_simulation.result()
 
-    job.summary = f"exact in C ({len(c_indices):,} images)"
+    _, indices, logits = checked.get("c") or checked["rtl"]
+    job.score(logits[: len(indices)], indices)
+    job.figures["mismatches"] = 0
+    for kind in sorted(checked, reverse=True):
+        _compare(job, kind, network, *checked[kind])
+    counts = (f"{kind.upper()} ({len(checked[kind][1]):,} images)" for kind in sorted(checked))
+    job.summary = f"exact in {' and '.join(counts)}"
     if not run.board.hls_only:
-        job.summary += (
-            f" and RTL ({len(rtl_indices):,}); {results.interval_cycles:,} cycles a frame"
-        )
+        style = "shared engine, " * (firmware.get("style") == "shared")
+        job.summary += f"; {style}{results.interval_cycles:,} cycles a frame"
 
 
 def _compare(

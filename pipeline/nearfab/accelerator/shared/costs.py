@@ -28,7 +28,7 @@ def _finisher(spec: EngineSpec) -> Logic:
     clamp = adder(widths.value_bits + 2) * (3 + widths.rounds_to_even) + Logic(
         4 * widths.value_bits
     )
-    each = adder(widths.sum_bits) + scaler + Logic(4.5 * total) + clamp
+    each = adder(widths.sum_bits) + scaler + Logic(3.5 * total) + clamp
     return each * spec.finishers + Logic(
         widths.scale_bits + 60, spec.units * widths.value_bits + 40
     )
@@ -36,9 +36,9 @@ def _finisher(spec: EngineSpec) -> Logic:
 
 def _control(spec: EngineSpec) -> Logic:
     word, address = spec.lanes * spec.widths.value_bits, spec.address_bits
-    loader = Logic(2 * spec.word_bits + select(spec.diagonal_planes) * spec.units + 150)
+    loader = Logic(2 * spec.word_bits + select(spec.diagonal_planes) * spec.units + 100)
     addresses = adder(address) * 4 + Logic(7 * address)
-    sequencer = Logic(140, spec.descriptor.size + 90, chains=6)
-    ports = Logic(2 * word + select(spec.lanes) * spec.widths.value_bits + 50, word + 32)
+    sequencer = Logic(100, spec.descriptor.size + 70, chains=6)
+    ports = Logic(2 * word + select(spec.lanes) * spec.widths.value_bits + 30, word)
     banks = 1 if spec.maps_in_spram else spec.fabric.tiling(word, spec.map_words, True).banks
     return loader + addresses + sequencer + ports + Logic(select(banks) * word)

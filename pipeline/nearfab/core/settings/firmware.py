@@ -21,7 +21,7 @@ class FirmwareSettings(Section):
     """The share of the chip's logic that the design may fill. The default depends on the chip."""
     plan: Path | None = None
     """A plan.toml to build as it stands, instead of searching for one."""
-    c_images: PositiveInt = 1000
-    """Test images that C simulation checks, besides the extreme ones."""
-    rtl_images: PositiveInt = 256
-    """Test images that RTL simulation checks, besides the extreme ones."""
+    c_images: PositiveInt | None = None
+    """Test images that C simulation checks. The default is 1,000, or fewer for a large network."""
+    rtl_images: PositiveInt | None = None
+    """Test images that RTL simulation checks. The default is 256, or fewer for a large network."""

@@ -1,0 +1,75 @@
+"""The gateware, simulated at its ports."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+from nearfab.accelerator.limits import Limits
+from nearfab.accelerator.shared.plan import ArraySize
+from nearfab.accelerator.shared.search import lay_out
+from nearfab.core import reference
+from nearfab.core.board import load_board
+from nearfab.core.integer import lower
+from nearfab.sim.core import CoreSimulation
+from nearfab.sim.test_bench import write_test_bench
+from tests.accelerator.shared.engines import ROOMY, sketched
+from tests.strategies import random_images, random_network
+
+pytestmark = pytest.mark.needs("c++")
+
+ICEBREAKER, ULX3S = (load_board(name).chip for name in ("icebreaker", "ulx3s-85f"))
+
+
+def written(network, chip, lanes, units, folder):
+    plan = lay_out(lower(network), Limits(chip), ArraySize(lanes=lanes, units=units))
+    plan.write(folder)
+    return plan
+
+
+def check(plan, folder):
+    network, core = plan.model.network, CoreSimulation(folder)
+    images = random_images(network.input_shape, 5)
+    results = core.run(images)
+    for found in (results, core.run(images, 0.4, 0.8)):
+        np.testing.assert_array_equal(found.logits, reference.logits(network, images))
+    assert results.interval_cycles == pytest.approx(plan.interval_cycles, rel=0.05)
+    assert results.latency_cycles == pytest.approx(plan.latency_cycles, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("seed", "chip", "lanes", "units"),
+    [(2, ICEBREAKER, 4, 8), (4, ULX3S, 8, 16), (7, ROOMY, 2, 4)],
+    ids=["SPRAM", "block RAM", "program built in"],
+)
+def test_random_networks_are_exact_and_on_time(tmp_path, seed, chip, lanes, units):
+    check(written(random_network(seed), chip, lanes, units, tmp_path), tmp_path)
+
+
+def test_one_engine_runs_other_networks_and_streams_what_is_not_resident(tmp_path):
+    conv = {"type": "conv", "units": 12, "kernel": 3, "padding": "same"}
+    depthwise = [conv, {**conv, "groups": 12}, {"type": "pool", "kind": "average", "size": 3}]
+    large = [conv, {"type": "dense", "units": 70}]
+    for name, steps, classes in (("small", depthwise, 3), ("large", large, 11)):
+        network = sketched(steps, (12, 12, 1), 7, classes)
+        check(written(network, ICEBREAKER, 4, 8, tmp_path / name), tmp_path / name)
+    assert (tmp_path / "small/core.v").read_text() == (tmp_path / "large/core.v").read_text()
+    assert (tmp_path / "large/streamed.bin").stat().st_size > 30_000
+
+    words = np.fromfile(tmp_path / "large/streamed.bin", "<u4")
+    words[len(words) // 2 :][:8] ^= 0xFFFF
+    words.tofile(tmp_path / "large/streamed.bin")
+    images = random_images(network.input_shape, 4)
+    found = CoreSimulation(tmp_path / "large").run(images, patience=1_000_000).logits
+    assert not np.array_equal(found, reference.logits(network, images))
+
+
+@pytest.mark.needs("iverilog")
+def test_the_test_bench_feeds_the_program(tmp_path):
+    network = random_network(3)
+    written(network, ICEBREAKER, 4, 4, tmp_path)
+    images = random_images(network.input_shape, 4)[2:]
+    write_test_bench(tmp_path, images, reference.logits(network, images))
+    command = "iverilog -o testbench *.v && vvp testbench"
+    done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
+    assert "PASS: 2 frames" in done.stdout, done.stdout + done.stderr

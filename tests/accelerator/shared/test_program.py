@@ -1,0 +1,124 @@
+"""The compiler, through an interpreter of its programs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nearfab.accelerator.limits import Limits
+from nearfab.accelerator.shared import passes, schedule
+from nearfab.accelerator.shared.plan import ArraySize
+from nearfab.accelerator.shared.program import encode, runs_of
+from nearfab.accelerator.shared.search import ARRAYS, lay_out
+from nearfab.core import reference
+from nearfab.core.board import load_board
+from nearfab.core.integer import lower
+from nearfab.core.network import INPUT, PIXELS, Activation, Add, Format, Network, Pool, Window
+from tests.accelerator.shared import interpreter
+from tests.accelerator.shared.engines import ROOMY, sketched
+from tests.strategies import random_images, random_network, seeds
+
+arrays = st.sampled_from(ARRAYS)
+
+
+def planned(network, array=(4, 8), chip=ROOMY):
+    return lay_out(lower(network), Limits(chip), ArraySize(lanes=array[0], units=array[1]))
+
+
+def check(plan, images=None):
+    network = plan.model.network
+    images = random_images(network.input_shape, 4)[2:] if images is None else images
+    found = interpreter.logits(plan, images)
+    np.testing.assert_array_equal(found, reference.logits(network, images))
+
+
+@settings(max_examples=40)
+@given(seeds, arrays)
+def test_random_networks_are_exact(seed, array):
+    check(planned(random_network(seed), array))
+
+
+@given(seeds, arrays, st.integers(1, 30))
+def test_bands_change_no_logit(seed, array, skipped):
+    def banded(*arguments):
+        found = list(zip(range(skipped + 1), schedule.schedules(*arguments), strict=False))
+        yield found[-1][1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("nearfab.accelerator.shared.search.schedules", banded)
+        check(planned(random_network(seed, blocks=3), array))
+
+
+@given(seeds, st.data())
+def test_any_layer_can_give_the_logits(seed, data):
+    network = random_network(seed)
+    count = data.draw(st.integers(1, len(network.layers)))
+    check(planned(replace(network, layers=network.layers[:count])))
+
+
+@given(seeds)
+def test_wide_maps_widen_the_engine(seed):
+    first, *rest = (network := random_network(seed, blocks=1)).layers
+    finer = first.output and replace(first.output, bits=12, exponent=first.output.exponent - 4)
+    check(planned(replace(network, layers=(replace(first, output=finer), *rest))))
+
+
+@pytest.mark.parametrize("rounding", ["floor", "even"])
+@pytest.mark.parametrize("exponent", [-5, 0, 2])
+@pytest.mark.parametrize("area", [3, 6, 12])
+def test_a_mean_is_exact_for_every_sum(area, exponent, rounding):
+    samples, output = Format(5, True, 0), Format(8, True, exponent, rounding)
+    window = Window((1, area))
+    mean = Pool(name="mean", inputs=(INPUT,), kind="average", window=window, output=output)
+    sums = np.arange(samples.low * area, samples.high * area + 1)
+    image = (sums[:, None] + np.arange(area)) // area
+    network = Network((len(sums), area, 1), (mean,), samples)
+    check(planned(network), image[None, ..., None])
+
+
+def test_a_sum_of_maps_far_apart_in_scale_keeps_the_usual_engine():
+    small = Add(name="small", inputs=(INPUT,), output=Format(8, False, -9))
+    both = Add(name="both", inputs=(INPUT, "small"), activation=Activation(0.5))
+    plan = planned(Network((2, 2, 3), (small, both), PIXELS))
+    assert plan.spec.widths.weight_bits == 8
+    check(plan)
+
+
+def test_maps_larger_than_the_memory_run_in_bands():
+    convs = [{"type": "conv", "units": 32, "kernel": 3, "padding": "same"}]
+    network = sketched([*convs, {"type": "pool", "size": 5, "stride": 4}], (48, 48, 1))
+    assert np.prod(network.shapes["conv1"]) > 1 << 16
+    plan = planned(network, chip=load_board("icebreaker").chip)
+    assert plan.spec.maps_in_spram
+    check(plan, random_images(network.input_shape, 4)[3:])
+
+
+def test_sums_longer_than_the_cache_run_in_parts():
+    network = sketched([{"type": "conv", "units": 5, "kernel": (3, 4)}], (4, 5, 90))
+    plan = planned(network, chip=load_board("icebreaker").chip)
+    assert any(each.whole for each in plan.passes)
+    check(plan)
+
+
+def test_rows_longer_than_a_loop_run_in_parts():
+    steps = [{"type": "conv", "units": 8, "kernel": (1, 3), "padding": "same"}]
+    check(planned(sketched([*steps, {"type": "pool", "size": (1, 50)}], (1, 1100, 2))))
+
+
+def test_narrow_weights_take_fewer_words_and_the_planner_counts_them():
+    sizes = []
+    for bits in (2, 4, 8):
+        plan = planned(sketched([{"type": "dense", "units": 64}], (16, 16, 1), bits))
+        sizes.append(sum(map(len, encode(plan.spec, plan.passes, plan.streamed))))
+        assert sizes[-1] == 4 * sum(runs_of(plan.spec, each).words for each in plan.passes)
+        assert sizes[-1] < plan.model.weight_bytes + 1500
+    assert sizes == sorted(set(sizes))
+
+
+def test_the_interpreter_notices_missing_padding(monkeypatch):
+    monkeypatch.setattr(passes._Padding, "around", lambda *_: ())
+    steps = [{"type": "conv", "units": 4, "kernel": 3, "padding": "same"}]
+    with pytest.raises(AssertionError, match="not equal"):
+        check(planned(sketched(steps, (6, 6, 4))))
