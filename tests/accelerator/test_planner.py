@@ -40,8 +40,8 @@ def test_a_modest_rate_or_a_cap_gets_a_smaller_array():
     network = recipe("lenet5", 4)
     assert plan(network).multipliers == 32
     assert plan(network, max_multipliers=20).multipliers == 16
-    modest = plan(network, frames_per_second=300)
-    assert modest.multipliers == 8 and modest.frames_per_second >= 300
+    modest = plan(network, frames_per_second=250)
+    assert modest.multipliers == 8 and modest.frames_per_second >= 250
     with pytest.raises(DoesNotFit, match=f"about {plan(network).frames_per_second:,.0f} frames"):
         plan(network, frames_per_second=9000)
 

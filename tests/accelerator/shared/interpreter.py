@@ -73,10 +73,10 @@ class _Machine:
         self.sums, self.largest = 0, None
 
     def frame(self, passes, image):
-        self.sent = []
+        self.sent, pixels = [], self.pixels(image)
         for rows, entries, descriptor in passes:
             assert len(rows) == descriptor.rows + 2 <= self.spec.pass_rows
-            self.run(rows, entries, descriptor, self.pixels(image))
+            self.run(rows, entries, descriptor, pixels)
         assert descriptor.ends_frame
         return self.sent
 
@@ -87,14 +87,15 @@ class _Machine:
         rows = padded.reshape(len(image), -1)
         rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % spec.lanes)))
         offset = spec.samples.signed << spec.widths.value_bits - 1
-        return iter((rows + offset).reshape(-1, spec.lanes))
+        return (rows + offset).reshape(len(image), -1, spec.lanes)
 
     def run(self, rows, entries, d, pixels):
         spec, base, address = self.spec, 0, d.write_address
-        for _, column in np.ndindex(d.lines + 2, d.columns + 2):
-            ends_line, written = column == d.columns + 1, []
+        grid = pixels.shape[:2] if d.mode == Mode.RECEIVE else (d.lines + 2, d.columns + 2)
+        for line, column in np.ndindex(grid):
+            ends_line, written = column == grid[1] - 1, []
             if d.mode == Mode.RECEIVE:
-                written = [next(pixels)]
+                written = [pixels[line, column]]
             elif d.mode == Mode.SEND:
                 pieces = [int(self.memory[row[0], column]) for row in rows]
                 logit = sum(piece << at * spec.widths.value_bits for at, piece in enumerate(pieces))

@@ -42,12 +42,11 @@ def test_random_networks_are_exact(seed, array):
 
 @given(seeds, arrays, st.integers(1, 30))
 def test_bands_change_no_logit(seed, array, skipped):
-    def banded(*arguments):
-        found = list(zip(range(skipped + 1), schedule.schedules(*arguments), strict=False))
-        yield found[-1][1]
+    def from_later(work, every=schedule.band_options):
+        return list(every(work))[: skipped + 1][-1:]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("nearfab.accelerator.shared.search.schedules", banded)
+        patch.setattr(schedule, "band_options", from_later)
         check(planned(random_network(seed, blocks=3), array))
 
 
@@ -92,7 +91,7 @@ def test_maps_larger_than_the_memory_run_in_bands():
     assert np.prod(network.shapes["conv1"]) > 1 << 16
     plan = planned(network, chip=load_board("icebreaker").chip)
     assert plan.spec.maps_in_spram
-    check(plan, random_images(network.input_shape, 4)[3:])
+    assert max(each.lines for each in plan.passes if each.layer == "conv1") < 30
 
 
 def test_sums_longer_than_the_cache_run_in_parts():

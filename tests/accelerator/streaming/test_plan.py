@@ -60,7 +60,7 @@ def test_a_rate_out_of_reach_names_the_nearest(yardstick):
 def test_too_many_weights_are_named_as_the_cause():
     lenet = sketch(load_recipe("lenet5").network((28, 28, 1), 10))
     with pytest.raises(DoesNotFit, match="weights take 61,470 bytes"):
-        find_plan(lenet, SMALL)
+        find_plan(lenet, SMALL, FirmwareSettings(style="streaming"))
 
 
 def test_a_saved_plan_builds_the_same_design(yardstick, tmp_path):

@@ -6,13 +6,17 @@ whole maps do not fit, the first operations run band by band, and only a band of
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from nearfab.accelerator.shared.operations import Map, Operation
 from nearfab.accelerator.shared.spec import EngineSpec
+from nearfab.core.errors import DoesNotFit
 
+_MOST_CUTS = 12
 _BAND_COUNTS = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 
 
@@ -66,23 +70,47 @@ class Task:
 class Schedule:
     image: Region
     tasks: list[Task]
-    words: int
-    bands: int
+
+    @cached_property
+    def lifetimes(self) -> dict[Region, range]:
+        """In tasks. The image arrives before the first."""
+        found = {self.image: range(1)}
+        for time, task in enumerate(self.tasks, 1):
+            for region in (*task.sources, task.output):
+                found[region] = _hull(found.get(region), time, time + 1)
+        return found
+
+    @property
+    def words(self) -> int:
+        return max(region.base + region.words for region in self.lifetimes)
 
 
-def schedules(spec: EngineSpec, image: Map, work: list[Operation]) -> Iterator[Schedule]:
-    """With whole maps first, and then with ever more work done twice."""
-    memory = _Memory(spec, image, work)
-    yield memory.schedule(0, 1)
+def find_schedule(spec: EngineSpec, image: Map, work: list[Operation], room: int) -> Schedule:
+    """The one that does the least work twice, of those whose maps fit in `room` words."""
+    memory, least = _Memory(spec, image, work), math.inf
+    for count, bands in band_options(work):
+        schedule = memory.schedule(count, bands)
+        if (words := _peak(schedule)) <= room and (words := _place(schedule)) <= room:
+            return schedule
+        least = min(least, words)
+    size = spec.lanes * spec.widths.value_bits // 8
+    raise DoesNotFit(
+        f"Even band by band its maps take {least * size:,} bytes, and there is room "
+        f"for {max(room, 0) * size:,}"
+    )
+
+
+def band_options(work: list[Operation]) -> Iterator[tuple[int, int]]:
+    """How many operations run in how many bands: none first, then ever more work done twice."""
+    yield 0, 1
     cuts = [count for count in range(2, len(work)) if _is_closed(work, count)]
     options = [
         (count, bands)
-        for count in cuts
+        for count in cuts[:_MOST_CUTS]
         for bands in _BAND_COUNTS
         if bands <= work[count - 1].output.shape[0]
     ]
-    for count, bands in sorted(options, key=lambda option: _repeated_work(work, *option)):
-        yield memory.schedule(count, bands)
+    yield from sorted(options, key=lambda option: _repeated_work(work, *option))
 
 
 def _is_closed(work: list[Operation], count: int) -> bool:
@@ -159,8 +187,7 @@ class _Memory:
             add(work[count - 1], needed[work[count - 1].output.name])
         for each in work[count:]:
             add(each, range(each.output.shape[0]))
-        image = regions[self._image.name]
-        return Schedule(image, tasks, _place(image, tasks), bands)
+        return Schedule(regions[self._image.name], tasks)
 
     def _region(self, of: Map, rows: range) -> Region:
         spec = self._spec
@@ -171,12 +198,18 @@ class _Memory:
         return Region(of, rows, spec.lanes, pitch, gap, of.name in self._reads_gap)
 
 
-def _place(image: Region, tasks: list[Task]) -> int:
+def _peak(schedule: Schedule) -> int:
+    """The most words that are in use at once: no placement can do with fewer."""
+    used = [0] * (len(schedule.tasks) + 1)
+    for region, lifetime in schedule.lifetimes.items():
+        for time in lifetime:
+            used[time] += region.words
+    return max(used)
+
+
+def _place(schedule: Schedule) -> int:
     """Gives each region the lowest address that is free for its lifetime. Returns the top."""
-    born, last_used = {image: -1}, {image: -1}
-    for time, task in enumerate(tasks):
-        born.setdefault(task.output, time)
-        last_used |= dict.fromkeys((*task.sources, task.output), time)
+    lives = schedule.lifetimes
 
     def placed(order: list[Region]) -> dict[Region, int]:
         bases: dict[Region, int] = {}
@@ -184,7 +217,8 @@ def _place(image: Region, tasks: list[Task]) -> int:
             taken = sorted(
                 (base, base + other.words)
                 for other, base in bases.items()
-                if born[other] <= last_used[region] and born[region] <= last_used[other]
+                if lives[other].start < lives[region].stop
+                and lives[region].start < lives[other].stop
             )
             bases[region] = 0
             for start, stop in taken:
@@ -195,8 +229,8 @@ def _place(image: Region, tasks: list[Task]) -> int:
     def top(bases: dict[Region, int]) -> int:
         return max(base + region.words for region, base in bases.items())
 
-    by_size = sorted(born, key=lambda region: -region.words)
-    best = min(placed(by_size), placed([*born]), key=top)
+    by_size = sorted(lives, key=lambda region: -region.words)
+    best = min(placed(by_size), placed([*lives]), key=top)
     for region, base in best.items():
         region.base = base
     return top(best)

@@ -19,7 +19,7 @@ from nearfab.accelerator.shared.operations import operations, widths_for
 from nearfab.accelerator.shared.passes import Pass, passes
 from nearfab.accelerator.shared.plan import ArraySize, SharedPlan
 from nearfab.accelerator.shared.program import Runs, runs_of
-from nearfab.accelerator.shared.schedule import Schedule, schedules
+from nearfab.accelerator.shared.schedule import Schedule, find_schedule
 from nearfab.accelerator.shared.spec import EngineSpec, power_of_two
 from nearfab.core.board import SPRAM_WORDS
 from nearfab.core.errors import BadInput, DoesNotFit
@@ -32,7 +32,7 @@ ARRAYS = ((2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16), (16, 32))
 """Lanes and units."""
 _WORTH_DOUBLING = 1.15
 """An array of twice the size takes far longer to route, so it must be this much faster."""
-_DEEPEST_CACHE = 4096
+_DEEPEST_CACHE, _DEEPEST_RAM = 1 << 12, 1 << 18
 _LINK_BUFFER_BITS = 8 * 2048
 """In block RAM, once the engine has taken all single-port RAM."""
 _IMAGE_HEADER_BYTES = 256
@@ -47,14 +47,15 @@ def find_plan(
     def cycles(plan: SharedPlan) -> int:
         return plan.latency_cycles if latency and not rate else plan.interval_cycles
 
-    for lanes, units in ARRAYS if rate else ARRAYS[::-1]:
+    arrays = [array for array in ARRAYS if not sizing.shortage(*array)] or [ARRAYS[0]]
+    for lanes, units in arrays if rate else arrays[::-1]:
         ideal = sizing.macs / (lanes * units)
         if best and not rate and ideal > cycles(best) * _WORTH_DOUBLING:
             break
         try:
             plan = sizing.plan(lanes, units)
         except DoesNotFit as error:
-            obstacle = obstacle if rate and obstacle else error
+            obstacle = error if rate else obstacle or error  # The largest engine's.
             continue
         if rate and plan.frames_per_second >= rate:
             return plan
@@ -94,10 +95,15 @@ class _Sizing:
         }
         self.macs = sum(self._macs.values())
 
-    def plan(self, lanes: int, units: int) -> SharedPlan:
+    def shortage(self, lanes: int, units: int) -> str:
+        """Of the array with the least memory. Empty if that fits."""
         spec = self._smallest(lanes, units)
-        self._limits.require(self._luts(spec), self._brams(spec), spec.multipliers)
-        spec, schedule = self._with_maps(spec)
+        return self._limits.shortage(self._luts(spec), self._least_brams(spec), spec.multipliers)
+
+    def plan(self, lanes: int, units: int) -> SharedPlan:
+        if shortage := self.shortage(lanes, units):
+            raise DoesNotFit(f"It needs {shortage}")
+        spec, schedule = self._with_maps(self._smallest(lanes, units))
         spec, found = self._with_cache(spec, schedule)
         runs = [runs_of(spec, each) for each in found]
         work = [timing.work_of(spec, each, run) for each, run in zip(found, runs, strict=True)]
@@ -155,31 +161,18 @@ class _Sizing:
         )
 
     def _with_maps(self, spec: EngineSpec) -> tuple[EngineSpec, Schedule]:
-        least = math.inf
-        for schedule in schedules(spec, self._image, self._work):
-            least = min(least, schedule.words)
-            for words in _coarse_sizes(schedule.words, spec.map_words):
-                sized = replace(spec, map_words=words)
-                if spec.maps_in_spram and words != spec.map_words:
-                    continue
-                if self._brams(sized) + self._least_resident_brams(spec) <= self._limits.brams:
-                    return sized, schedule
-        size = least * spec.lanes * spec.widths.value_bits / 8
-        raise DoesNotFit(
-            f"Even band by band, its maps take {size:,.0f} bytes, and there is room for "
-            f"{self._map_room(spec):,}"
-        )
-
-    def _map_room(self, spec: EngineSpec) -> int:
         if spec.maps_in_spram:
-            return SPRAM_WORDS * spec.lanes * spec.widths.value_bits // 8
-        blocks = (
-            self._limits.brams
-            - self._brams(spec)
-            + spec.map_ram.blocks
-            - self._least_resident_brams(spec)
-        )
-        return max(blocks, 0) * math.prod(self._fabric.bram_shapes[-1]) // 8
+            return spec, find_schedule(spec, self._image, self._work, spec.map_words)
+        depths = _depths(spec.map_words, _DEEPEST_RAM)
+        fitting = [depth for depth in depths if self._has_room(replace(spec, map_words=depth))]
+        schedule = find_schedule(spec, self._image, self._work, max(fitting, default=0))
+        return replace(spec, map_words=_coarsest(fitting, schedule.words)), schedule
+
+    def _has_room(self, spec: EngineSpec) -> bool:
+        return self._least_brams(spec) <= self._limits.brams
+
+    def _least_brams(self, spec: EngineSpec) -> int:
+        return self._brams(spec) + self._ram_blocks(spec, 1) * (not self._program_in_spram(spec))
 
     def _with_cache(self, spec: EngineSpec, schedule: Schedule) -> tuple[EngineSpec, list[Pass]]:
         """Deep enough for the longest sum that is used at several positions, if there is room."""
@@ -193,7 +186,7 @@ class _Sizing:
         )
         while spec.pass_rows < longest and spec.cache_rows < _DEEPEST_CACHE:
             deeper = replace(spec, cache_rows=2 * spec.cache_rows)
-            if self._brams(deeper) + self._least_resident_brams(spec) > self._limits.brams:
+            if not self._has_room(deeper):
                 break
             spec = deeper
         return spec, passes(spec, schedule)
@@ -204,9 +197,6 @@ class _Sizing:
 
     def _ram_blocks(self, spec: EngineSpec, words: int) -> int:
         return BlockRam(self._fabric, spec.word_bits, words).blocks
-
-    def _least_resident_brams(self, spec: EngineSpec) -> int:
-        return 0 if self._program_in_spram(spec) else self._ram_blocks(spec, 1)
 
     def _luts(self, spec: EngineSpec) -> int:
         outside = [memory for memory in (self._chip.flash, self._chip.sdram) if memory]
@@ -237,9 +227,10 @@ class _Sizing:
             )
         depth, blocks = SPRAM_WORDS, 0
         if not self._program_in_spram(spec):
-            depth = _coarse_sizes(words, shallowest)[0]
-            while (blocks := self._ram_blocks(spec, depth)) > free and depth > shallowest:
-                depth -= max(power_of_two(depth) // 8, shallowest)
+            depths = _depths(shallowest, _DEEPEST_RAM)
+            fitting = [depth for depth in depths if self._ram_blocks(spec, depth) <= free]
+            depth = _coarsest(fitting, min(words, fitting[-1]))
+            blocks = self._ram_blocks(spec, depth)
         memories = ProgramPorts(
             word_bytes=spec.word_bits // 8,
             resident_words=depth,
@@ -285,8 +276,14 @@ class _Sizing:
         ]
 
 
-def _coarse_sizes(least: int, smallest: int) -> list[int]:
-    """Depths of at least `least`: a power of two, and then finer ones, in case that is too much."""
-    whole = max(power_of_two(least), smallest)
-    steps = (max(whole // parts, smallest) for parts in (1, 4, 8))
-    return [-(-least // step) * step for step in steps]
+def _depths(least: int, most: int) -> list[int]:
+    """Four to an octave."""
+    depths = [least]
+    while depths[-1] < most:
+        depths.append(depths[-1] + max(power_of_two(depths[-1] + 1) // 8, least))
+    return depths
+
+
+def _coarsest(depths: list[int], least: int) -> int:
+    """A power of two if there is room for one, and otherwise just enough."""
+    return min((n for n in depths if n >= least), key=lambda n: (n.bit_count() > 1, n))
