@@ -12,6 +12,11 @@ module SB_SPRAM256KA (
     reg defined = 0;
     wire on = POWEROFF && !SLEEP && !STANDBY;
     integer nibble;
+`ifdef __ICARUS__
+    // A core may multiply an unwritten word by zero, which four-state logic takes for unknown.
+    integer at;
+    initial for (at = 0; at < 16384; at = at + 1) words[at] = 0;
+`endif
     always @(posedge CLOCK) if (on && CHIPSELECT) begin
         word <= words[ADDRESS];
         defined <= !WREN;

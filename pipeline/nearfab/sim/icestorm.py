@@ -22,8 +22,8 @@ ADVICE = (
 _OUTPUTS = ("O", "CO", "DATAOUT")
 _TRISTATE = re.compile(r"assign (?P<pin>\w+) = (?P<drive>\w+) \? (?P<level>\w+) : 1'bz;")
 _DOUBLE_RATE = re.compile(
-    r"always @\(negedge (\w+)\) (\w+) <= (?P<late>\w+);\nwire (\w+);\n"
-    r"assign \4 = \1 \? (?P<level>\w+) : \2;\nassign (?P<pin>\w+) = \4;"
+    r"always @\(negedge (\w+)\) (?:if \((?P<enable>\w+)\) )?(\w+) <= (?P<late>\w+);\nwire (\w+);\n"
+    r"assign \5 = \1 \? (?P<level>\w+) : \3;\nassign (?P<pin>\w+) = \5;"
 )
 # For a UP5K's SB_PLL40_CORE, icebox_vlog asks its tables for a bit by a name that they lack.
 _RUN_SCRIPT = """
@@ -80,6 +80,9 @@ def _with_pads(body: str) -> tuple[str, set[str]]:
 
     def pad(found: re.Match[str]) -> str:
         pins = {"late": found["level"], "drive": "1'b1"} | found.groupdict()
+        # The enable is tied high, through a LUT.
+        if pins.get("enable"):
+            pins["late"] += f" & {pins['enable']}"
         padded.add(pins["pin"])
         return "nearfab_pad {pin}_pad({pin}, {level}, {late}, {drive});".format_map(pins)
 

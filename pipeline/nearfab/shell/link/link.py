@@ -155,10 +155,10 @@ class Link(wiring.Component):
         # A session keeps the weights' state as it began, and uses the core only if they are ready.
         usable, bursts = Const(1), requests.header.burst
         if self._spec.ports.program:
-            usable = replies.state == protocol.Weights.READY
-            bursts = requests.header.burst & usable
+            usable, bursts, ready = Signal(), Signal(), self.store_verdict == protocol.Weights.READY
             with m.If(requests.accepted & ~requests.wants_images):
-                m.d.sync += replies.state.eq(self.store_verdict)
+                m.d.sync += [replies.state.eq(self.store_verdict), usable.eq(ready)]
+                m.d.sync += bursts.eq(requests.header.burst & ready)
 
         with m.FSM():
             with m.State("reset"), m.If(requests.accepted):
