@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 from tests.hardware.fake_core import PLAIN
 
@@ -30,9 +31,28 @@ def write_slow_core(folder, bits=40):
     return folder
 
 
-def icetime_mhz(bitstream):
+def icetime(bitstream, *options):
     text = bitstream.with_suffix(".asc")
     subprocess.run(["iceunpack", bitstream, text], check=True)
-    command = ["icetime", "-d", "up5k", "-P", "sg48", "-t", text]
-    report = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return float(re.search(r"Total path delay: .*\(([\d.]+) MHz\)", report)[1])
+    command = ["icetime", "-d", "up5k", "-P", "sg48", *options, text]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def icetime_mhz(bitstream):
+    return float(re.search(r"Total path delay: .*\(([\d.]+) MHz\)", icetime(bitstream, "-t"))[1])
+
+
+def icetime_arrivals(bitstream, wires):
+    """Picoseconds after the clock's edge, for those of the (x, y, name) that it times."""
+    database = Path(CHIP_DATABASE).read_text()
+    listed = set(icetime(bitstream, "-N").split())
+    nets = {}
+    for number, segments in re.findall(r"^\.net (\d+)\n((?:.+\n)+)", database, re.M):
+        if f"net_{number}" in listed:
+            for x, y, name in map(str.split, segments.splitlines()):
+                if (wire := (int(x), int(y), name.replace("/", ":"))) in wires:
+                    nets[f"net_{number}"] = wire
+    reports = icetime(bitstream, *(word for net in nets for word in ("-T", net)))
+    # A constant arrives at a negative time.
+    found = re.findall(r"^ +([\d.]+) ns (net_\d+)\b(?!_)", reports, re.M)
+    return {nets[net]: round(1000 * float(ns)) for ns, net in found if net in nets}

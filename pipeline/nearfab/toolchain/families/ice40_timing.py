@@ -33,6 +33,8 @@ _SPANS = {
     "sp12_h": (332, 305, 385, 411, 491, 583, 649, 742, 875, 981, 1073, 1193, 1232),
     "sp12_v": (199, 212, 305, 332, 411, 530, 583, 636, 795, 835, 875, 914, 1232),
 }
+# A span that a cell drives, wherever the signal leaves it.
+_OUTPUT_DRIVERS = {"sp4": 649, "sp12": 1232}
 _SPAN12_TO_SPAN4, _IO_SPAN = 848, 742
 _IO_ROWS = (0, 31)
 # The multiplexer that drives each other kind of wire. The first that matches counts.
@@ -82,12 +84,14 @@ class _Switch(NamedTuple):
 
 def max_mhz(routed: Path) -> float:
     """`routed` is nextpnr's netlist, which has the wires of each net."""
-    (module,) = json.loads(routed.read_bytes())["modules"].values()
-    return 1e6 / _Graph(module).longest_path()
+    return 1e6 / Graph(routed).longest_path()
 
 
-class _Graph:
-    def __init__(self, module: dict[str, Any]) -> None:
+class Graph:
+    """The delays between the wires of a routed design."""
+
+    def __init__(self, routed: Path) -> None:
+        (module,) = json.loads(routed.read_bytes())["modules"].values()
         self._switches: dict[_Wire, _Switch] = {}
         self._roots: dict[int, _Wire] = {}
         self._wires: dict[int, list[_Wire]] = {}
@@ -107,12 +111,17 @@ class _Graph:
             else:
                 self._add_block(cell)
 
-    def longest_path(self) -> int:
+    def arrivals(self) -> dict[_Wire, int]:
+        """The latest time at which each wire settles, after the clock's edge."""
         arrivals: dict[_Wire, int] = {}
         for wire in TopologicalSorter(self._arcs).static_order():
             through = (arrivals[source] + delay for source, delay in self._arcs[wire].items())
-            arrivals[wire] = max(through, default=self._launches.get(wire, 0))
-        return _CLOCK_JITTER + max(arrivals.get(wire, 0) + setup for wire, setup in self._setups)
+            arrivals[wire] = max(through, default=self._launches.get(wire, 0) + _CLOCK_JITTER)
+        return arrivals
+
+    def longest_path(self) -> int:
+        arrivals = self.arrivals()
+        return max(arrivals.get(wire, 0) + setup for wire, setup in self._setups)
 
     def _read_net(self, net: int, routing: str) -> None:
         """`routing` repeats "wire;switch;strength", and a switch is "X1/Y2/3.4.from.->.to"."""
@@ -144,8 +153,9 @@ class _Graph:
             return _SPAN12_TO_SPAN4
         if kind.startswith("sp4") and before and entering.y in _IO_ROWS:
             return _IO_SPAN
-        # A cell's output driver takes as long as the whole span.
-        tiles = max(abs(leaving.x - entering.x), abs(leaving.y - entering.y)) if before else 12
+        if not before:
+            return _OUTPUT_DRIVERS[kind.partition("_")[0]]
+        tiles = max(abs(leaving.x - entering.x), abs(leaving.y - entering.y))
         delays = _SPANS[kind]
         return delays[min(tiles, len(delays) - 1)]
 
