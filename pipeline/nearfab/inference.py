@@ -57,7 +57,7 @@ def predictions(
     if on not in _OUTPUTS or (port and on != "device"):
         raise BadInput(f"Predict on one of {', '.join(_OUTPUTS)}; only device takes a port.")
     path = output(folder, _OUTPUTS[on])
-    files, pixels = _prepared(images, Preparation.load(folder.root / PREPARATION))
+    files, pixels = prepared(images, Preparation.load(folder.root / PREPARATION))
     if not files:
         return []
     with tempfile.TemporaryFile() as noise, output_to(noise):
@@ -69,7 +69,7 @@ def predictions(
     ]
 
 
-def _prepared(samples: Any, preparation: Preparation) -> tuple[list[str | None], Images]:
+def prepared(samples: Any, preparation: Preparation) -> tuple[list[str | None], Images]:
     """The file of each sample that has one, and the pixels."""
     import numpy as np
     from PIL.Image import Image
@@ -83,24 +83,24 @@ def _prepared(samples: Any, preparation: Preparation) -> tuple[list[str | None],
             samples = list(samples)
         is_array = not isinstance(samples, list) or (samples and _is_nested_list(samples))
         if is_array and len(samples):
-            pixels = preparation.arrays(preparation.as_batch(np.asarray(samples)))
-            return [None] * len(pixels), pixels
+            batch = preparation.arrays(preparation.as_batch(np.asarray(samples)))
+            return [None] * len(batch), batch
 
     files: list[str | None] = []
-    prepared, problems = [], []
+    pixels, problems = [], []
     for at, sample in enumerate(samples):
         files.append(os.fsdecode(sample) if isinstance(sample, str | os.PathLike) else None)
         try:
             if (file := files[-1]) is None:
                 with naming(f"image {at}"):
-                    prepared.append(preparation.sample(sample))
+                    pixels.append(preparation.sample(sample))
             else:
-                prepared.append(preparation.file(file))
+                pixels.append(preparation.file(file))
         except BadInput as error:
             problems.append(str(error))
     if problems:
         raise BadInput("\n".join(problems))
-    return files, np.array(prepared)
+    return files, np.array(pixels)
 
 
 def _is_nested_list(samples: list[Any]) -> bool:

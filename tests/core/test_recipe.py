@@ -117,3 +117,26 @@ def test_an_unknown_name_lists_the_recipes():
 def test_the_users_settings_come_before_the_recipes():
     merged = TrainSettings(epochs=2, shift=0).over(Method(epochs=9, shift=0.1, loss="hinge"))
     assert (merged.epochs, merged.shift, merged.loss) == (2, 0, "hinge")
+
+
+@pytest.mark.parametrize(
+    ("layers", "pattern"),
+    [
+        (
+            '{ type = "conv", units = 4, padding = 20000 },',
+            "padding: 20,000 is more than the limit",
+        ),
+        ('{ type = "conv", units = 64, padding = 256 },' * 2, "values for an image, more than"),
+        ('{ type = "conv", units = 4, kernel = 1000000, padding = "same" },', "kernel.*65536"),
+        ('{ type = "dropout" },' * 3000, "3,001 are more than the limit of 200"),
+        ("[" * 5000 + "]" * 5000 + ",", "nested more than"),
+        ("[" * 100 + "]" * 100 + ",", "nested more than"),
+        ("{ " + "a." * 100_000 + "b = 1 },", "nested more than"),
+        (" " * 2**20, "longer than the limit"),
+    ],
+    ids=range(8),
+)
+def test_an_oversized_recipe_is_refused(tmp_path, layers, pattern):
+    (tmp_path / "a.toml").write_text(f'layers = [{layers} {{ type = "dense" }}]')
+    with pytest.raises(BadInput, match=pattern):
+        load_recipe(tmp_path / "a.toml").network((28, 28, 1), 10)

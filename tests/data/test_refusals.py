@@ -1,5 +1,6 @@
 """Data that cannot be used gets one sentence that names the file and the fault."""
 
+import gzip
 import io
 import struct
 import tarfile
@@ -200,3 +201,27 @@ def test_sizes_over_the_limit(tmp_path, monkeypatch):
         folders(tmp_path / "f", X, Y),
     ):
         refused("more than the limit", source)
+
+
+def test_an_npz_is_refused_by_what_its_header_declares(tmp_path):
+    for shape, pattern in ((10**9, 28, 28), r"\(730 GiB\).* limit"), ((10**6, 28, 28), "promises"):
+        header = io.BytesIO()
+        fields = {"descr": "|u1", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(header, fields)
+        with zipfile.ZipFile(source := npz(tmp_path, y=Y), "a") as archive:
+            archive.writestr("x.npy", header.getvalue())
+        refused(pattern, source)
+
+
+@pytest.mark.parametrize(
+    ("block", "blocks", "pattern"),
+    [
+        (b"0," * 2**19, 9 * 1024, "a row is longer than the limit"),
+        (b"0," * 2**19, 9, "a row is longer than the limit"),
+        (b"1,2\n" * 2**18, 9 * 1024, "limit of 2,000,000 rows"),
+    ],
+    ids=["9 GiB line", "9 MiB line", "9 GiB of rows"],
+)
+def test_an_enormous_table_is_refused_early(tmp_path, block, blocks, pattern):
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(block) * blocks)
+    refused(pattern, tmp_path / "a.csv.gz")

@@ -263,6 +263,13 @@ def test_copies_are_left_out_of_the_test_and_counted(tmp_path, noisy, copied):
         load(npz(tmp_path, **given_splits, x_test=test[0][:30], y_test=test[1][:30]))
 
 
+def test_images_that_share_only_their_outline_are_no_copies(tmp_path):
+    outlines, y = pictures(60, (48, 48, 1))
+    checks = np.indices((48, 48, 1)).sum(axis=0) % 2 * 60
+    one, other = outlines // 2 + checks, outlines // 2 + 60 - checks
+    assert load(npz(tmp_path, x=one, y=y, x_test=other, y_test=y)).left_out_of_test == 0
+
+
 def test_edited_copies_of_training_photos_are_left_out_of_a_given_test(tmp_path):
     names = [f"train/{at % 2}/{NAMES['roboflow'](at, 0)}.png" for at in range(40)]
     names += [f"test/{at % 2}/{NAMES['roboflow'](at, 1)}.png" for at in range(35, 55)]

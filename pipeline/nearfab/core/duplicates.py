@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ _TILE = 2**21
 _MOST_COUNTED, _ASKED_SHARE = 60_000, 1 / 30
 
 
-def hashes(images: Images) -> NDArray[np.uint64]:
+def hashes(images: NDArray[Any]) -> NDArray[np.uint64]:
     rows = np.ascontiguousarray(images)
     digests = b"".join([hashlib.sha256(image).digest()[:8] for image in rows])
     return np.frombuffer(digests, "<u8")

@@ -19,7 +19,7 @@ from nearfab.data.decode import Decoded
 
 MAX_CACHE_BYTES = 4 * 2**30
 MAX_ENTRIES = 32
-_BY_ROLE = ("names", "keys", "ties", "kin")
+_BY_ROLE = ("names", "hashes", "keys", "ties", "kin")
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.dataset import Images, Split
+from nearfab.core.duplicates import hashes
 from nearfab.core.errors import BadInput
 from nearfab.core.preparation import Preparation, Shape, describe, naming, oriented, with_channels
 from nearfab.core.settings.data import DataSettings
 from nearfab.data import units
 from nearfab.data.image_files import Prepared, read_files
 from nearfab.data.inspection import survey
-from nearfab.data.keys import Keys, sample_keys, text_key
+from nearfab.data.keys import Keys, pixel_keys, sample_keys, text_key
 from nearfab.data.labels import encode
 from nearfab.data.parts import MAX_IMAGES, Subset, Subsets, check_size, faults
 from nearfab.data.ties import name_groups, shared_originals
@@ -31,6 +32,7 @@ class Decoded:
     splits: dict[str, Split]
     names: dict[str, NDArray[np.str_]]
     """Each image's file, for the splits that came from files."""
+    hashes: dict[str, Keys]
     keys: dict[str, Keys]
     ties: dict[str, Keys]
     """Each image's group within its split, or zero."""
@@ -58,7 +60,8 @@ def decode(
     # The training images define the units, so they are not checked against them.
     prepared = {"train": prepare(parts["train"], replace(preparation, clip=True), original)}
     if not (shape or settings.channels) and _is_grey(prepared["train"].images):
-        prepared["train"].images = np.ascontiguousarray(prepared["train"].images[..., :1])
+        if (train := prepared["train"]).images.shape[3] > 1:
+            train.images, train.hashes = np.ascontiguousarray(train.images[..., :1]), None
         preparation = replace(preparation, shape=(*preparation.shape[:2], 1))
     for role in sorted(parts.keys() - {"train"}):
         prepared[role] = prepare(parts[role], preparation, original)
@@ -78,6 +81,7 @@ def decode(
         classes,
         splits,
         {role: np.array(files) for role, files in names.items()},
+        {role: _hashes(splits[role].images, each) for role, each in prepared.items()},
         {role: each.keys for role, each in prepared.items()},
         *_groups(parts, names, splits, classes, settings),
         preparation,
@@ -94,8 +98,16 @@ def prepare(part: Subset, preparation: Preparation, original: Shape) -> Prepared
         images = preparation.arrays(part.samples, tolerated=0.5)
     layout = preparation.stored_shape or preparation.shape
     samples = oriented(part.samples, layout, preparation.planar)
+    if samples.dtype == np.uint8 and samples.shape == images.shape:
+        hashed = hashes(images)
+        return Prepared(images, pixel_keys(images, hashed), hashes=hashed)
     clipped = units.clipped_count(samples, preparation)
     return Prepared(images, sample_keys(samples, preparation), clipped)
+
+
+def _hashes(images: Images, prepared: Prepared) -> Keys:
+    known = prepared.hashes if images is prepared.images else None
+    return hashes(images) if known is None else known
 
 
 def _groups(

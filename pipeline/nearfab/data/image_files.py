@@ -22,7 +22,7 @@ from nearfab.core.preparation import (
     with_channels,
 )
 from nearfab.data.jpeg import decode_plain
-from nearfab.data.keys import Keys, pixels_key, sample_keys
+from nearfab.data.keys import Keys, pixel_keys, sample_keys
 from nearfab.data.units import clipped_count
 
 # Pillow lets go of the interpreter lock while it decodes, which pays from about this size.
@@ -37,6 +37,8 @@ class Prepared:
     clipped: int = 0
     faults: list[str] = field(default_factory=list)
     """A sentence for each damaged file. Its image is black."""
+    hashes: Keys | None = None
+    """Those of `images`, where finding the keys gave them too."""
 
 
 def read_files(files: list[str], preparation: Preparation, original: Shape) -> Prepared:
@@ -107,4 +109,5 @@ def _with_pillow(file: str, preparation: Preparation) -> tuple[Pixels, int, int]
         image = eight_bit(image)
         pixels = preparation.decode(image)
         resized = pixels.shape[:2] != (image.height, image.width)
-        return pixels, pixels_key(np.atleast_3d(np.asarray(image)) if resized else pixels), 0
+        whole = np.atleast_3d(np.asarray(image)) if resized else pixels
+        return pixels, int(pixel_keys(whole[None])[0]), 0

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nearfab.core.dataset import Images
+from nearfab.core.duplicates import hashes
 from nearfab.core.preparation import Preparation, batches
 from nearfab.data.units import EIGHT_BIT_RANGES
 
@@ -17,30 +19,31 @@ Keys = NDArray[np.uint64]
 
 
 def sample_keys(samples: NDArray[Any], preparation: Preparation) -> Keys:
-    """8-bit pictures have the same keys as floats or 16-bit numbers, and grey ones as RGB."""
-    keys: list[int] = []
+    """8-bit pictures have the same keys as floats or 16-bit numbers."""
     convertible = all(limits in EIGHT_BIT_RANGES for limits in preparation.ranges)
+    keys = np.empty(len(samples), np.uint64)
     for rows in batches(samples):
-        batch = samples[rows]
-        if batch.dtype == np.uint8:
-            keys += map(pixels_key, batch)
+        if (batch := samples[rows]).dtype == np.uint8:
+            keys[rows] = pixel_keys(batch)
             continue
         levels = preparation.levels(batch)
         pixels = levels.round().clip(0, 255).astype(np.uint8)
         exact = convertible & (np.abs(levels - pixels).max(axis=(1, 2, 3)) < 1e-3)
-        keys += [
-            pixels_key(pixels[at]) if exact[at] else zlib.crc32(values.astype("<f4").tobytes())
-            for at, values in enumerate(batch)
-        ]
-    return np.array(keys, np.uint64)
+        keys[rows][exact] = pixel_keys(pixels[exact])
+        keys[rows][~exact] = hashes(batch[~exact].astype("<f4"))
+    return keys
 
 
-def pixels_key(pixels: NDArray[np.uint8]) -> int:
-    if pixels.shape[2] == 3:
-        red = pixels[..., 0].tobytes()
-        if red == pixels[..., 1].tobytes() == pixels[..., 2].tobytes():
-            return zlib.crc32(red)
-    return zlib.crc32(pixels.tobytes())
+def pixel_keys(images: Images, hashed: Keys | None = None) -> Keys:
+    """Their hashes, which may be `hashed` already; but grey stored as RGB has the key of grey."""
+    keys = np.array(hashes(images) if hashed is None else hashed)
+    if images.shape[3] == 3:
+        grey = np.arange(len(images))
+        for step in 7, 1:  # a few pixels rule out nearly every colour image
+            some = images[:, ::step, ::step][grey]
+            grey = grey[(some == some[..., :1]).all(axis=(1, 2, 3))]
+        keys[grey] = hashes(images[grey, :, :, 0])
+    return keys
 
 
 def text_key(text: str) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearfab.core.duplicates import hashes, thumbnails
+from nearfab.core.duplicates import thumbnails
 from nearfab.core.errors import BadInput
 from nearfab.core.settings.data import DataSettings
 from nearfab.data import splits
@@ -38,7 +38,7 @@ def select(decoded: Decoded, settings: DataSettings, seed: int) -> Selection:
 class _Selector:
     def __init__(self, decoded: Decoded, settings: DataSettings) -> None:
         self._decoded, self._settings = decoded, settings
-        self._hashes = {role: hashes(split.images) for role, split in decoded.splits.items()}
+        self._hashes = decoded.hashes
         self._small = {role: thumbnails(split.images) for role, split in decoded.splits.items()}
         self._labels = {role: split.labels for role, split in decoded.splits.items()}
         # Ordering by content shuffles, and gives the same result however the images were stored.

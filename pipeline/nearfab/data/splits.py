@@ -60,13 +60,7 @@ def assign(
     lots = lots[leaders]
     sides = np.select([lots < test_share, lots >= 1 - validation_share], [TEST, VALIDATION], TRAIN)
     shares = 1 - test_share - validation_share, validation_share, test_share
-    # A group that would swamp a split goes there only if nothing else can.
-    sizes, class_sizes = np.zeros((2, len(groups)), np.intp)
-    for rows in classes:
-        _, which, counts = np.unique(groups[rows], return_inverse=True, return_counts=True)
-        sizes[rows], class_sizes[rows] = counts[which], len(rows)
-    fits = sizes <= np.maximum(2 * np.array(shares)[sides] * class_sizes, 4)
-    sides[~np.isin(groups, groups[fits])] = TRAIN
+    sides[_swamping(groups, classes, np.array(shares)[sides])] = TRAIN
     _even_out(sides, groups, lots, pool.labels, classes, shares)
     return sides, groups
 
@@ -85,6 +79,15 @@ def _groups(pool: Pool, classes: list[Rows], drawn: NDArray[np.bool_]) -> Rows:
         if np.bincount(linked).max() <= _INSEPARABLE * len(rows):
             neighbours[rows] = rows[linked]
     return joined(roots, everyone, neighbours)
+
+
+def _swamping(groups: Rows, classes: list[Rows], shares: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """The images of groups that are over twice their split's share of every class they are in."""
+    fitting = np.zeros(len(groups), bool)
+    for rows in classes:
+        _, which, sizes = np.unique(groups[rows], return_inverse=True, return_counts=True)
+        fitting[groups[rows][sizes[which] <= np.maximum(2 * shares[rows] * len(rows), 4)]] = True
+    return ~fitting[groups]
 
 
 def _even_out(

@@ -20,8 +20,9 @@ _EDITS = (
 _EXPORTED = re.compile(r"(?:_(?:jpe?g|png|bmp|tiff?|webp))?\.rf\.\w+$")  # Roboflow
 _EDIT_AFTER = re.compile(rf"(?:[ _.-]+|(?<=\d)){_EDITS}(?![a-z]).*")
 _EDIT_BEFORE = re.compile(rf"^(?:{_EDITS}(?:[_-]?\d+(?=[_-]+[a-z])|\d*)[ _.-]+)+")
+_WORD, _MARK = re.compile(r"[a-z]+"), re.compile(rf"\b(?:rf|{_EDITS})\b")
 _FRAME = re.compile(r"(.*frame[ _-]*)(\d{1,18})(\D.*|)")
-_COUNTER = re.compile(r"(.*\D|)(\d{1,18})(\)?)")
+_COUNTER = re.compile(r"(|.*\D)(\d{1,18})(\)?)")
 _VIDEO_WORD = re.compile(
     r"frame|(?<![a-z])(?:vid(?:eo)?|clip|seq|track|burst|mp4|avi|mov)(?![a-z])"
 )
@@ -33,15 +34,12 @@ _COMPARED = 32
 
 def originals(names: list[str]) -> tuple[list[str], set[str]]:
     """Each file's name without folder, ending and marks of editing; and those that had marks."""
-    stems, edited = [], set()
-    for name in names:
-        stem = bare = name.rpartition(os.sep)[2].rpartition(".")[0].lower()
-        if not stem.isdecimal():
-            bare = _EDIT_BEFORE.sub("", _EDIT_AFTER.sub("", _EXPORTED.sub("", stem))) or stem
-        if bare != stem:
-            edited.add(bare)
-        stems.append(bare)
-    return stems, edited
+    stems = [name.rpartition(os.sep)[2].rpartition(".")[0].lower() for name in names]
+    # Most folders have a word or two in all their names, and no marks among them.
+    if not _MARK.search(" ".join(set(_WORD.findall(" ".join(stems))))):
+        return stems, set()
+    bare = [_EDIT_BEFORE.sub("", _EDIT_AFTER.sub("", _EXPORTED.sub("", s))) or s for s in stems]
+    return bare, {original for original, stem in zip(bare, stems, strict=True) if original != stem}
 
 
 def name_groups(names: list[str], split: Split, classes: tuple[str, ...]) -> Keys:
@@ -57,7 +55,7 @@ def name_groups(names: list[str], split: Split, classes: tuple[str, ...]) -> Key
             # With under three originals, the "mark" is part of a name that the whole class has.
             if stem in edited and sizes[stem] <= _MOST_COPIES and len(sizes) >= 3:
                 groups[row] = text_key(stem)
-            if numbered := _FRAME.fullmatch(stem) or _COUNTER.fullmatch(stem):
+            if numbered := ("frame" in stem and _FRAME.fullmatch(stem)) or _COUNTER.fullmatch(stem):
                 if (folder := names[row].rpartition(os.sep)[0]) not in folders:
                     parts = PurePath(folder).parts
                     folders[folder] = "/".join(part for part in parts if part != classes[label])
