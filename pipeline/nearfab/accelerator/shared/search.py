@@ -204,9 +204,10 @@ class _Sizing:
 
     def _brams(self, spec: EngineSpec) -> int:
         """All but the resident program's."""
-        fifo = self._ram_blocks(spec, 1) if self._chip.flash else 0
+        # The weight store has a FIFO, and the flash's start-up script.
+        store = self._ram_blocks(spec, 1) + 1 if self._chip.flash else 0
         link = _LINK_BUFFER_BITS // math.prod(self._fabric.bram_shapes[-1])
-        return spec.brams + fifo + link * self._program_in_spram(spec)
+        return spec.brams + store + link * self._program_in_spram(spec)
 
     def _memories(self, spec: EngineSpec, words: int) -> tuple[ProgramPorts | None, int]:
         """And the block RAMs that the resident program takes."""
