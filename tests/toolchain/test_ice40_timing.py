@@ -1,3 +1,4 @@
+import re
 from statistics import median
 
 import pytest
@@ -26,6 +27,6 @@ def test_the_clock_has_the_margin_that_icetime_needs_and_hardly_more(tmp_path, m
     assert built.fmax_mhz - 0.75 < built.clock_mhz <= built.fmax_mhz
 
     # Any other path may be the longest in another design.
-    inputs = {wire for wire in ours if ":" in wire.name and not wire.name.lower().endswith("clk")}
+    inputs = {wire for wire in ours if re.search(r":(in_\d|cen|s_r)$", wire.name)}
     margins = [ours[wire] - ps for wire, ps in icetime_arrivals(built.path, inputs).items()]
     assert len(margins) > 1000 and min(margins) >= 0 and median(margins) < 10
