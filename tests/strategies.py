@@ -31,9 +31,9 @@ def random_images(shape, count, seed=0):
     return images
 
 
-def random_network(seed, blocks=None):
+def random_network(seed, blocks=None, shape=None):
     """A small network whose ranges are calibrated, so that its logits depend on its input."""
-    builder = _Builder(seed)
+    builder = _Builder(seed, shape)
     kinds = [builder.conv] * 3 + [builder.pool] * 2 + [builder.residual, builder.depthwise]
     for _ in range(blocks or builder.pick(1, 2, 3, 4)):
         builder.pick(*kinds)()
@@ -42,10 +42,10 @@ def random_network(seed, blocks=None):
 
 
 class _Builder:
-    def __init__(self, seed):
+    def __init__(self, seed, shape):
         self.rng = np.random.default_rng(seed)
         rows = self.pick(1, 5, 6, 7, 8, 9, 12)
-        self.input_shape = (rows, self.pick(5, 6, 7, 8, 11), self.pick(1, 1, 2, 3))
+        self.input_shape = shape or (rows, self.pick(5, 6, 7, 8, 11), self.pick(1, 1, 2, 3))
         self.maps = {INPUT: random_images(self.input_shape, 12, seed).astype(np.float64)}
         self.exponents = {INPUT: 0}
         self.layers = []

@@ -60,6 +60,9 @@ class SharedPlan(Plan):
 
     def write(self, folder: Path) -> None:
         super().write(folder)
+        self.write_program(folder)
+
+    def write_program(self, folder: Path) -> None:
         if self.memories:
             resident, streamed = encode(self.spec, self.passes, self.streamed)
             (folder / RESIDENT_PROGRAM).write_bytes(resident)
