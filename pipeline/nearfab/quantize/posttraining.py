@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nearfab.core import integer
 from nearfab.core.dataset import Images
-from nearfab.core.integer import Grid, IntegerLayer, Span
+from nearfab.core.integer import Grid, Span, lower_layer, shared_exponents
 from nearfab.core.network import (
     INPUT,
     PIXELS,
@@ -17,7 +16,6 @@ from nearfab.core.network import (
     Layer,
     Network,
     Pool,
-    ResponseNorm,
 )
 from nearfab.core.reference import Maps
 from nearfab.quantize import calibration
@@ -32,16 +30,6 @@ _LARGEST_TOTAL = 2**23 / 1.5
 rounding and training to grow the weights."""
 _SLOPE_STEPS = 128
 _POOLED_LOGIT_BITS = 12
-
-
-def lower_layer(layer: Layer, inputs: tuple[Grid, ...]) -> IntegerLayer:
-    if isinstance(layer, Conv):
-        return integer._lower_conv(layer, *inputs)
-    if isinstance(layer, Pool):
-        return integer._lower_pool(layer, *inputs)
-    if isinstance(layer, ResponseNorm):
-        raise integer._inexact(layer, "has no integer form", "use batch norm in its place")
-    return integer._lower_add(layer, inputs)
 
 
 @dataclass(frozen=True)
@@ -113,7 +101,7 @@ def with_exact_bias(conv: Conv, steps: Reals, source: Grid) -> Conv:
     """Puts each unit's bias on the grid of its products, without changing a floored output."""
     if conv.weights.any():
         # Weights that all turn out even lie on a coarser grid than they were rounded to.
-        steps = np.maximum(steps, 2.0 ** integer._shared_exponents(conv.weights.astype(np.float64)))
+        steps = np.maximum(steps, 2.0 ** shared_exponents(conv.weights.astype(np.float64)))
     grid, to_grid = steps * 2.0**source.exponent, np.floor if conv.output else np.round
     return replace(conv, bias=to_grid(conv.bias / grid) * grid)
 
