@@ -27,6 +27,7 @@ from nearfab.sim.board import SimulatedBoard
 from nearfab.sim.connect import open_device
 from nearfab.stages.gates import mismatches
 from nearfab.toolchain import tools
+from nearfab.toolchain.families import family_of
 from tests.hardware.cores import flip_weight_bit
 from tests.hardware.faults import run_faults
 
@@ -91,7 +92,7 @@ def main() -> None:
         scratch = Path(name)
         for level in ("rtl", "bitstream"):
             check(folder, board, level, network, images)
-        if board.chip.family == "ice40":
+        if family_of(board).simulated_from == "bitstream":
             flipped = shutil.copytree(folder, scratch / "flipped")
             flip_weight_bit(flipped / "top.bin", scratch)
             print("With one weight bit flipped,", end=" ")

@@ -6,7 +6,14 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from nearfab.core.chip import Chip
 from nearfab.core.errors import BadInput
@@ -54,7 +61,7 @@ class Pins(Section):
     activity_led: Word | None = None
     """Lit while requests arrive."""
     leds_active_low: bool = False
-    leds_volts: Literal["3.3", "2.5", "1.8"] = "3.3"
+    leds_volts: Annotated[Literal["3.3", "2.5", "1.8"], BeforeValidator(str)] = "3.3"
     """The supply of the LEDs' bank. All other pins are at 3.3 V."""
     leds_on_rgb_driver: bool = False
     """On iCE40: the LEDs have no resistors, and are on the current sinks RGB0 and RGB1."""
@@ -216,10 +223,9 @@ class Board(Stored):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        family = self.chip.family
         if (self.pins is None) != (self.link is None):
             raise ValueError("[pins] and [link] go together")
-        if self.hls_only and family != "xilinx":
+        if self.hls_only and not self.hls_part:
             raise ValueError("only a Xilinx board can do without [pins] and [link]")
         if self.chip.sprams and self.link and self.link.buffer_bytes > SPRAM_WORDS:
             raise ValueError(f"a buffer in SPRAM holds {SPRAM_WORDS} bytes at most")

@@ -20,7 +20,6 @@ class Xilinx(VendorFamily):
     fabric = Fabric(narrowest_dsp_result=9)
     bitstream = "top.bit"
     constraints_file = "top.xdc"
-    has_vitis = True
     project_folder = "vivado"
 
     def plls(self) -> Iterator[Pll]:
