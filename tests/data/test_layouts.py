@@ -75,6 +75,12 @@ def test_train_with_subfolders_beside_another_folder_is_doubtful(tmp_path):
     assert load(tmp_path, classes=("bus", "train")).classes == ("bus", "train")
 
 
+def test_classes_named_like_two_splits_are_doubtful(tmp_path):
+    names = "freight_train", "pregnancy_test"
+    refused("may be the train split .* or a class", folders(tmp_path, X, np.resize(names, 60)))
+    assert load(tmp_path, classes=names).classes == names
+
+
 @pytest.mark.parametrize("header", [["x", "y", "species"], ["age", "y", "species"]])
 def test_y_is_not_the_label_beside_another_candidate(tmp_path, header):
     save(tmp_path, [f"{at}.png" for at in range(60)])

@@ -168,6 +168,9 @@ NAMES = {
     "numbered edits": lambda photo, copy: f"{photo}_aug{copy}",
     "prefixes": lambda photo, copy: (f"aug_{copy}_" if copy else "") + f"photo{photo}",
     "edits in a folder": lambda photo, copy: f"more/{photo}_aug_{copy}" if copy else str(photo),
+    "numbered copies": lambda photo, copy: f"IMG_{photo}" + f" ({copy})" * bool(copy),
+    "views": lambda photo, copy: f"{photo}_{('left', 'right', 'top', 'b')[copy]}",
+    "hashes": lambda photo, copy: f"photo{photo}_{digest(photo, copy)}",
     "keras": lambda photo, copy: f"x_{photo}_{int(digest(photo, copy)[:4], 16)}",
     "frames": lambda video, frame: f"video{video}_frame{frame:04}",
     "frame first": lambda video, frame: f"frame{frame}_of_{digest(video)}",
@@ -182,7 +185,7 @@ def test_files_that_names_tie_stay_on_one_side(tmp_path, kind):
     names = [f"{'ab'[p % 2]}/{NAMES[kind](p, at % 4)}.png" for at, p in enumerate(photos.tolist())]
     loaded = load(save(tmp_path, x, names))
     assert_kept_together(loaded, x, photos)
-    for name in names[::9]:
+    for name in names[1::8]:
         (tmp_path / name).unlink()
     assert sides(load(tmp_path)).items() <= sides(loaded).items()
 
@@ -194,6 +197,14 @@ def test_a_plain_counter_ties_nothing(tmp_path, name):
     if "kind" in name:
         x, y = np.r_[x, noise(120, 1)], np.r_[y, y]
         names += [each.replace(".png", "000.png") for each in names]
+    assert load(save(tmp_path / "f", x, names)).digest == load(npz(tmp_path, x=x, y=y)).digest
+
+
+def test_a_few_odd_names_do_not_tie_the_rest(tmp_path):
+    x, y = noise(300), np.arange(300) % 2
+    names = [
+        f"{y[at]}/" + (f"IMG_{at}" if at > 60 else f"s{at}x{at}") + ".png" for at in range(300)
+    ]
     assert load(save(tmp_path / "f", x, names)).digest == load(npz(tmp_path, x=x, y=y)).digest
 
 

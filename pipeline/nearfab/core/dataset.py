@@ -1,6 +1,6 @@
 """Labelled images, as every stage sees them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,10 @@ class Dataset:
     train: Split
     validation: Split
     test: Split
+    original: tuple[int, int, int] | None = field(default=None, kw_only=True)
+    """The usual shape of the source's images, if it is known."""
+    validation_groups: NDArray[np.int64] | None = field(default=None, kw_only=True)
+    """A number for each validation image, which its copies and fellow frames share."""
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -27,6 +27,7 @@ from nearfab.core.settings.data import DataSettings
 from nearfab.data import units
 from nearfab.data.flat_rows import is_planar, row_shape
 from nearfab.data.parts import Subset
+from nearfab.data.sizes import in_proportion
 
 _LARGEST_KEPT = 64 * 64
 _SHRUNK_SIDE = 32
@@ -58,9 +59,7 @@ def survey(part: Subset, settings: DataSettings, shape: Shape | None) -> tuple[P
 def _default_size(height: int, width: int) -> tuple[int, int]:
     if height == 1 or height * width <= _LARGEST_KEPT:
         return height, width
-    scale = _SHRUNK_SIDE / math.sqrt(height * width)
-    # Multiples of four pass through two pooling layers with no rows left over.
-    return max(4, 4 * round(height * scale / 4)), max(4, 4 * round(width * scale / 4))
+    return in_proportion(height, width, _SHRUNK_SIDE)
 
 
 def _survey_files(files: list[str], settings: DataSettings) -> Preparation:

@@ -1,6 +1,7 @@
 """A table that lists image files with their labels."""
 
 import os
+import re
 from pathlib import Path
 
 from nearfab.core.errors import BadInput
@@ -119,7 +120,7 @@ def _folder(
         return str(here)
     holding = [Path(place) for place, count in hits.items() if count]
     own = [place for place in holding if role and role_of(place.name) == role]
-    own = own or [place for place in holding if place.name in stem or stem in place.name]
+    own = own or [place for place in holding if _tokens(place.name) & _tokens(stem)]
     own = own or [place for place in holding if hits[str(place)] == max(hits.values())]
     own = [place for place in own if place.is_relative_to(here)] or own
     if len(own) > 1:
@@ -128,6 +129,10 @@ def _folder(
             "same names. Put the folder in the table's paths."
         )
     return str(own[0])
+
+
+def _tokens(name: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", name.lower()))
 
 
 def _find(cell: str, endings: tuple[str, ...], folder: str) -> str | None:

@@ -42,10 +42,6 @@ class LoadedDataset(Dataset):
     left_out_of_test: int = 0
     """How many test images were dropped as copies of training or validation images."""
     clipped_values: int = 0
-    original: Shape | None = None
-    """The usual shape of the source's images."""
-    validation_groups: NDArray[np.int64] | None = None
-    """A number for each validation image, which its copies and fellow frames share."""
     sizes: list[SizeTrial] = field(default_factory=list)
     """False labels at each size that was considered, if the size was chosen."""
 
@@ -164,7 +160,8 @@ def _assembled(decoded: Decoded, selection: Selection) -> LoadedDataset:
         parts = {role: rows for role, (taken, rows) in selection.rows.items() if taken == origin}
         final |= splits.divide(split, parts)
     digest = hashlib.sha256(json.dumps([decoded.classes, preparation.shape]).encode())
-    digest.update(np.array(preparation.channel_ranges).tobytes() * (not preparation.is_picture))
+    if not preparation.is_picture:  # an imported model takes the values, not the pixels
+        digest.update(np.array(preparation.channel_ranges).tobytes())
     for role in ROLES:
         digest.update(role.encode() + selection.hashes[role].tobytes())
         digest.update(final[role].labels.tobytes())
@@ -176,7 +173,9 @@ def _assembled(decoded: Decoded, selection: Selection) -> LoadedDataset:
         log.warning("%s", warning)
     return LoadedDataset(
         decoded.classes,
-        **final,
+        final["train"],
+        final["validation"],
+        final["test"],
         preparation=preparation,
         test_names=decoded.named(*selection.rows["test"]),
         digest=digest.hexdigest(),

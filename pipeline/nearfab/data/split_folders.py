@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from nearfab.core.errors import BadInput
 from nearfab.data.folders import Folder
-from nearfab.data.parts import ROLES, role_of
+from nearfab.data.parts import ROLES, role_of, words
+
+_FILLERS = {"set", "data", "dataset", "images", "image", "imgs", "img", "files"}
 
 
 def split_folders(folder: Folder, classes: tuple[str, ...]) -> dict[str, Folder]:
@@ -29,7 +31,16 @@ def split_folders(folder: Folder, classes: tuple[str, ...]) -> dict[str, Folder]
         raise _doubt(folder, repeated[0], f"as {repeated[1].name} is named too")
     if others and len(named) == 1:
         raise _doubt(folder, named["train"][0], f"with {others[0].name} left out")
-    return {role: subs[0] for role, subs in named.items()}
+    splits = {role: subs[0] for role, subs in named.items()}
+    subjects = {_subject(sub.name) for sub in splits.values()} - {()}
+    if len(subjects) > 1 and all(sub.is_class for sub in splits.values()):
+        first, second, *_ = splits.values()  # freight_train and pregnancy_test
+        raise _doubt(folder, first, f"with {second.name} as another")
+    return splits
+
+
+def _subject(name: str) -> tuple[str, ...]:
+    return tuple(word for word in words(name) if not (role_of(word) or word in _FILLERS))
 
 
 def _splits_inside_classes(folder: Folder, classes: list[Folder]) -> dict[str, Folder]:

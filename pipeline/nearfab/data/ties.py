@@ -22,23 +22,37 @@ _EDIT_AFTER = re.compile(rf"(?:[ _.-]+|(?<=\d)){_EDITS}(?![a-z]).*")
 _EDIT_BEFORE = re.compile(rf"^(?:{_EDITS}(?:[_-]?\d+(?=[_-]+[a-z])|\d*)[ _.-]+)+")
 _WORD, _MARK = re.compile(r"[a-z]+"), re.compile(rf"\b(?:rf|{_EDITS})\b")
 _FRAME = re.compile(r"(.*frame[ _-]*)(\d{1,18})(\D.*|)")
-_COUNTER = re.compile(r"(|.*\D)(\d{1,18})(\)?)")
+_COUNTER = re.compile(r"(|.*\D)(\d{1,18})\)?")
+# img_7_left, img_7b and img_7_3fa9c2, but not img_7_take2
+_VARIANT = re.compile(r"(.*\d)[ _.-]+(?:[a-z]+|(?=\d*[a-f])[0-9a-f]{6,})|(.*\d)[a-z]")
 _VIDEO_WORD = re.compile(
     r"frame|(?<![a-z])(?:vid(?:eo)?|clip|seq|track|burst|mp4|avi|mov)(?![a-z])"
 )
 
+_SUFFIX = re.compile(r"(.+?)[ _.-]+[^ _.-]+")
+_SEPARATOR = re.compile(r"[ _.-]")
+
 _MOST_COPIES = 128
-_SHORT_SERIES, _SOME_SERIES, _MANY_SERIES = 32, 5, 20
+_SHORT_SERIES = 32
+# The shares of its class up to which a series is tied whatever it is.
+_SMALL_IF_SHORT, _SMALL_IF_LONG = 0.3, 0.08
 _COMPARED = 32
 
 
 def originals(names: list[str]) -> tuple[list[str], set[str]]:
     """Each file's name without folder, ending and marks of editing; and those that had marks."""
     stems = [name.rpartition(os.sep)[2].rpartition(".")[0].lower() for name in names]
+    bare, text = stems, "/".join(stems)
     # Most folders have a word or two in all their names, and no marks among them.
-    if not _MARK.search(" ".join(set(_WORD.findall(" ".join(stems))))):
-        return stems, set()
-    bare = [_EDIT_BEFORE.sub("", _EDIT_AFTER.sub("", _EXPORTED.sub("", s))) or s for s in stems]
+    if _MARK.search(" ".join(set(_WORD.findall(text)))):
+        bare = [_EDIT_BEFORE.sub("", _EDIT_AFTER.sub("", _EXPORTED.sub("", s))) or s for s in stems]
+    if _SEPARATOR.search(text):  # img_7_2 and "img_7 (1)", where there is an img_7
+        present = set(bare)
+        shorter = (_SUFFIX.fullmatch(stem) for stem in bare)
+        bare = [
+            cut[1] if cut and cut[1] in present else stem
+            for stem, cut in zip(bare, shorter, strict=True)
+        ]
     return bare, {original for original, stem in zip(bare, stems, strict=True) if original != stem}
 
 
@@ -48,20 +62,26 @@ def name_groups(names: list[str], split: Split, classes: tuple[str, ...]) -> Key
     groups = np.zeros(len(names), np.uint64)
     for label, rows in enumerate(rows_by_class(split.labels, len(classes))):
         sizes = Counter(stems[row] for row in rows.tolist())
+        # Where most of a class has one "original", the mark is just part of their names.
+        most = min(_MOST_COPIES, len(rows) / 2.5)
         series: dict[str, list[tuple[int, int]]] = defaultdict(list)
         folders: dict[str, str] = {}
+        first: dict[str, int] = {}
+        copies = []
         for row in rows.tolist():
-            stem = stems[row]
-            # With under three originals, the "mark" is part of a name that the whole class has.
-            if stem in edited and sizes[stem] <= _MOST_COPIES and len(sizes) >= 3:
+            if (stem := stems[row]) in edited and sizes[stem] <= most:
                 groups[row] = text_key(stem)
-            if numbered := ("frame" in stem and _FRAME.fullmatch(stem)) or _COUNTER.fullmatch(stem):
+                if first.setdefault(stem, row) != row:
+                    copies.append(row)
+                    continue
+            if place := _place_in_series(stem):
                 if (folder := names[row].rpartition(os.sep)[0]) not in folders:
                     parts = PurePath(folder).parts
                     folders[folder] = "/".join(part for part in parts if part != classes[label])
-                title = f"{folders[folder]}/{numbered[1]}#{numbered[3]}"
-                series[title].append((int(numbered[2]), row))
-        _tie_series(series, split.images, rows, groups)
+                series[f"{folders[folder]}/{place[0]}"].append((place[1], row))
+        # One copy stands for each photo in its series, and the others follow it.
+        _tie_series(series, split.images, np.setdiff1d(rows, copies), groups)
+        groups[copies] = groups[[first[stems[row]] for row in copies]]
     return groups
 
 
@@ -95,29 +115,42 @@ def rows_by_class(labels: NDArray[np.int64], classes: int) -> list[NDArray[np.in
     return np.split(order, np.searchsorted(labels[order], np.arange(1, classes)))
 
 
+def _place_in_series(stem: str) -> tuple[str, int] | None:
+    """What a name shares with the others of its series, and its number there."""
+    if stem.isdecimal() and len(stem) <= 18:
+        return "#", int(stem)
+    if "frame" in stem and (found := _FRAME.fullmatch(stem)):
+        return f"{found[1]}#{found[3]}", int(found[2])
+    if found := _VARIANT.fullmatch(stem):
+        return f"{found[1] or found[2]}*", 0
+    found = _COUNTER.fullmatch(stem)
+    return (f"{found[1]}#", int(found[2])) if found else None
+
+
 def _tie_series(
     series: dict[str, list[tuple[int, int]]], images: Images, rows: NDArray[np.intp], groups: Keys
 ) -> None:
     """Numbered files may be a video's frames, or unrelated photos such as IMG_0001.
 
-    They are tied if they are named as frames or look like them, or if the series are so many
-    that keeping each together costs nothing.
+    They are tied if they are named as frames or look like them, or if they are so few that
+    keeping them together costs nothing.
     """
     longer = sum(len(members) > 1 for members in series.values())
     for title, members in series.items():
         if len(members) == 1 and 2 * longer < len(series):
             continue
-        # One of each frame, since its edited copies have the same number.
-        frames = list(dict(sorted(members)).items())
-        harmless = len(series) >= (_SOME_SERIES if len(frames) <= _SHORT_SERIES else _MANY_SERIES)
-        named = len(series) >= 3 and _VIDEO_WORD.search(title)
-        if not (harmless or named or _is_footage(images, [row for _, row in frames], rows)):
+        members.sort()
+        share = len(members) / len(rows)
+        harmless = share <= (_SMALL_IF_SHORT if len(members) <= _SHORT_SERIES else _SMALL_IF_LONG)
+        whole = len(series) >= 3 and share <= 0.6
+        named = whole and _VIDEO_WORD.search(title)
+        if not (harmless or named or _is_footage(images, [row for _, row in members], rows)):
             continue
-        if len(series) >= 3:
+        if harmless or whole:
             groups[[row for _, row in members]] = text_key(title)
             continue
-        # Too few videos for one to a split: each is cut into 8 to 16 runs of frames.
-        run = 2 ** max((frames[-1][0] - frames[0][0]).bit_length() - 4, 0)
+        # A video that is too much of its class for one split is cut into 8 to 16 runs of frames.
+        run = 2 ** max((members[-1][0] - members[0][0]).bit_length() - 4, 0)
         for number, row in members:
             groups[row] = text_key(f"{title}{number // run}")
 

@@ -47,6 +47,9 @@ def clipped_count(samples: NDArray[Any], preparation: Preparation) -> int:
     """How many values lie outside the ranges."""
     if samples.dtype == np.uint8:
         return 0
+    ends = np.array(extremes(samples)).reshape(1, 1, 2, 1)
+    if len(preparation.ranges) == 1 and np.abs(preparation.levels(ends) - 127.5).max() <= 128:
+        return 0
     parts = (preparation.levels(samples[rows]) for rows in batches(samples))
     return sum(int(np.count_nonzero(np.abs(levels - 127.5) > 128)) for levels in parts)
 

@@ -73,7 +73,7 @@ class Examination:
         return bool(((mistakes >= _LEAST_CONFUSED) & (3 * mistakes >= images)).any())
 
     def _near_chance(self, answers: Array, rows: Array | slice, by_a_hair: bool) -> Fault | None:
-        labels, groups = self._labels[rows], getattr(self._dataset, "validation_groups", None)
+        labels, groups = self._labels[rows], self._dataset.validation_groups
         right, count = answers == labels, len(labels)
         reached = float(right.mean())
         # The same answers in a random order would score this, however uneven the classes are.

@@ -30,7 +30,7 @@ def advice_for(job: Job, cause: Cause, examination: Examination) -> str:
 
 
 def _about_size(run: Run) -> str:
-    original, shape = getattr(run.dataset, "original", None), run.dataset.shape
+    original, shape = run.dataset.original, run.dataset.shape
     if not original or original[0] * original[1] < 1.5 * shape[0] * shape[1]:
         return ""
     larger = [min(2 * shape[axis], original[axis]) for axis in (0, 1)]

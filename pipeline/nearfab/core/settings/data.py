@@ -26,7 +26,7 @@ class DataSettings(Section):
     validation_share: Share | None = None
     """The share of the training images held out for validation. Default: 0.1-0.15, to 5,000."""
     size: tuple[PositiveInt, PositiveInt] | None = None
-    """[height, width] to resize to. Default: unchanged up to 64x64 pixels, else about 32x32."""
+    """[height, width] to resize to. Default: unchanged up to 64x64, else as the classes need."""
     channels: Literal[1, 3] | None = None
     """1 for grey or 3 for colour. Default: colour if any training image has some."""
     fit: Literal["stretch", "crop", "pad"] = "stretch"
