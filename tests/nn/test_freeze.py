@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -11,6 +13,7 @@ import tf_keras
 
 from nearfab.core import reference
 from nearfab.core.errors import BadInput
+from nearfab.core.model_kinds import model_kind
 from nearfab.nn.freeze import to_network
 from nearfab.nn.load import load_keras
 
@@ -221,3 +224,14 @@ def test_a_mixed_precision_model_with_its_own_regulariser_loads_in_float32(tmp_p
     chain((4, 4, 1), L.Flatten(), dense).save(tmp_path / "model.keras")
     (layer,) = assert_exact(load_keras(tmp_path / "model.keras")).layers
     assert (layer.weights.reshape(16, 2) == dense.kernel.numpy()).all()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_pruned_model_that_was_not_stripped_loads_from_an_hdf5_file(tmp_path):
+    import tensorflow_model_optimization as tfmot
+
+    layers = tf_keras.layers
+    model = scramble(tf_keras.Sequential([layers.Flatten(input_shape=(4, 4, 1)), layers.Dense(2)]))
+    tfmot.sparsity.keras.prune_low_magnitude(model).save(path := str(tmp_path / "best.hdf5"))
+    assert model_kind(Path(path)) == "keras"
+    assert_exact(load_keras(Path(path)), original=model)

@@ -4,15 +4,16 @@ from nearfab.core.network import format_shape
 from nearfab.runner.folder import DATASET
 from nearfab.runner.run import Run
 from nearfab.runner.stage import Job, Stage
-from nearfab.stages.imported import signature
+from nearfab.stages.model_data import load_for_model, states_scaling
 
 
 def _load(run: Run) -> None:
     """As a check, so that unreadable data is refused before anything in the folder changes."""
     from nearfab.data import load_dataset
 
-    shape, outputs = signature(run) if run.is_imported else (None, None)
-    run.dataset = load_dataset(run.settings.data, run.seed, shape, outputs)
+    run.dataset = (
+        load_for_model(run) if run.is_imported else load_dataset(run.settings.data, run.seed)
+    )
 
 
 def _build(job: Job) -> None:
@@ -38,6 +39,7 @@ STAGE = Stage(
         ),
         run.seed,
         run.is_imported and run.digest("model"),
+        *(["scaled"] if run.is_imported and states_scaling(run) else []),
     ],
     check=_load,
     build=_build,

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from nearfab.core.errors import BadInput
 from nearfab.runner.run import ARCHITECTURE, Run
 from nearfab.runner.stage import Job, Stage
 from nearfab.stages.accuracy_gate import check_scaling, judge
@@ -28,17 +27,6 @@ _ROUNDING_NOISE = 0.1
 """A relative error that the original's own rounding explains."""
 _CLIPPING_GAIN = 0.7
 """Limits cost hardware and hinder the quantizer, so they must cut the error to this share."""
-
-
-def signature(run: Run) -> tuple[Shape | None, int | None]:
-    """A trained model's images and number of logits, as far as it says without seeing the data."""
-    try:
-        model = trained_model(run)
-        network = model.network(model.scaling(run.settings.train))
-    except BadInput:  # If more than the shape is amiss, the next reading will say so.
-        return None, None
-    is_flat = sum(size > 1 for size in network.input_shape) < 2
-    return None if is_flat else network.input_shape, max(network.classes, 2)
 
 
 def read_model(run: Run, shape: Shape) -> Network:

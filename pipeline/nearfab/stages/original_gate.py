@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
     Logits = Callable[[Images], NDArray[Any]]
 
+log = logging.getLogger(__name__)
+
 TOLERANCE = 2e-4
 """As a share of an image's largest logit. Float rounding stays about a hundred times below it."""
 _INT8_ERROR = 0.3
@@ -27,7 +30,7 @@ _INT8_LOSS = 0.01
 _QONNX_ERROR = 0.1
 _QONNX_AGREEMENT = 0.95
 _QONNX_IMAGES = 48
-"""qonnx's executor takes a good part of a second for each."""
+"""qonnx's executor is slow."""
 _COMPARED_IMAGES = 1_000
 _COMPARED_VALUES = 1 << 22
 """Fewer images are compared when they are large."""
@@ -68,6 +71,7 @@ def check_float(job: Job, model: TrainedModel, scaling: Scaling, logits_of: Logi
             "as a bug."
         )
     job.figures["largest_difference"] = error
+    _note_ending(job, logits, outputs)
 
 
 def relative_error(logits: NDArray[Any], outputs: NDArray[Any]) -> float:
@@ -106,6 +110,7 @@ def check_quantized(job: Job, model: TrainedModel, scaling: Scaling, logits_of: 
             f"The network's outputs differ from those of {name} by {error:.0%} of their deviation, "
             f"and {allowed:.0%} is allowed. {_BUG}"
         )
+    _note_ending(job, logits, outputs)
     if not dataset.classes:
         return
     scores = _scores(logits, outputs)
@@ -120,6 +125,17 @@ def check_quantized(job: Job, model: TrainedModel, scaling: Scaling, logits_of: 
             f"The network gives the answer of {name} on {agreement:.1%} of {len(split):,} images "
             f"({least:.0%} is needed), and loses {comparison.lost - comparison.gained} right "
             f"answers to it. {_BUG}"
+        )
+
+
+def _note_ending(job: Job, logits: NDArray[Any], outputs: NDArray[Any]) -> None:
+    """Where the outputs are values and not classes, a dropped softmax or sigmoid matters."""
+    from nearfab.core.endings import nearest_ending
+
+    if not job.run.dataset.classes and (ending := nearest_ending(logits, outputs)) != "none":
+        job.figures["dropped_ending"] = ending
+        log.warning(
+            "The core gives the values ahead of the model's last %s: apply it to them.", ending
         )
 
 

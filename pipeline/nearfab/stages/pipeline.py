@@ -45,7 +45,7 @@ def _stage(name: str) -> Stage:
 
 def _quantize(run: Run) -> Stage:
     """Hardware begins here, so this is where a model that cannot be built is turned away."""
-    stage = imported.QONNX if run.model_kind == "qonnx" else _stage("quantize")
+    stage = imported.quantize_stage(run, _stage("quantize"))
 
     def check(run: Run) -> None:
         check_hardware(run)

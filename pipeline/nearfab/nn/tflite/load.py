@@ -1,8 +1,10 @@
 """Opens a .tflite file with TensorFlow's own schema, reading no more than the model needs."""
 
+import importlib.util
 import math
 import struct
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -116,9 +118,20 @@ def _checked(index: int, length: int) -> int:
     return index
 
 
-def _parse(content: bytes) -> Model:
-    from tensorflow.lite.python import schema_py_generated as schema
+@cache
+def _schema() -> Any:
+    """The generated module alone: importing it by name would import TensorFlow, for seconds."""
+    package = importlib.util.find_spec("tensorflow")
+    assert package and package.origin
+    path = Path(package.origin).parent / "lite/python/schema_py_generated.py"
+    spec = importlib.util.spec_from_file_location("tflite_schema", path)
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
+
+def _parse(content: bytes) -> Model:
+    schema = _schema()
     model = schema.Model.GetRootAs(content)
     graph = model.Subgraphs(_checked(0, model.SubgraphsLength()))
     kinds, types = _names(schema.BuiltinOperator), _names(schema.TensorType)
