@@ -1,6 +1,7 @@
 """Trained models of each kind through the Python interface."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -76,7 +77,9 @@ def test_qonnx_that_nearfab_misreads_fails_the_gate(make_job, tmp_path):
         return tmp_path / name
 
     job = job_for(make_job, save("read.onnx", noise(216, 3)), "qonnx", 3)
+    job.run.dataset = replace(job.run.dataset, classes=())
     imported.QONNX.build(job)
+    imported.QONNX.gate(job)
     job.run.model_file = save("meant.onnx", noise(216, 3)[::-1].copy())
     with pytest.raises(GateFailed, match=r"differ from those of meant\.onnx"):
         imported.QONNX.gate(job)
