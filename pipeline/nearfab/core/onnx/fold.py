@@ -91,6 +91,8 @@ def _first_rewrite(layers: Layers, rules: tuple[Rule, ...], quantized: bool) -> 
                 for layer in layers:
                     if layer is second:
                         result += merged
+                    elif layer is not first and second.name not in layer.inputs:
+                        result.append(layer)
                     elif layer is not first:
                         inputs = (merged[-1].name if n == second.name else n for n in layer.inputs)
                         result.append(replace(layer, inputs=tuple(inputs)))

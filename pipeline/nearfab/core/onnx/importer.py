@@ -14,7 +14,7 @@ from nearfab.core.onnx.rescale import with_integer_scalings
 from nearfab.core.onnx.tidy import tidy
 from nearfab.core.onnx.tracer import Quantizers, Tracer, Unsupported, View, trace_any_layout
 
-MAX_NODES = 20_000
+MAX_NODES = 5_000
 USUAL_ADVICE = "use convolutions, pools, dense layers, batch norm, Add, ReLU, ReLU6 or leaky ReLU"
 
 Walk = Callable[[Tracer, View], View]

@@ -44,6 +44,7 @@ _ON_CONSTANTS = _MOVES | {
     *("Div", "Equal", "Expand", "Floor", "Identity", "Max", "Min", "Mod", "Mul", "Neg", "Pow"),
     *("Reciprocal", "ReduceProd", "Round", "Shape", "Size", "Sqrt", "Sub", "Where"),
 }
+_BROADCASTS = ("Add", "Div", "Equal", "Max", "Min", "Mod", "Mul", "Pow", "Sub", "Where")
 _QUANTIZE_CONSTANTS = QUANTIZERS | {"QuantizeLinear", "DequantizeLinear"}
 _ADVICE = {
     "Concat": "join branches with an Add",
@@ -208,10 +209,6 @@ class _Graph:
             )
             if call.attributes.get("mode", "constant") != "constant" or not is_zero:
                 raise Unsupported("pads with something other than zeros: use zeros")
-            widths = np.reshape(call.attributes.get("pads", call.constant(1)), (2, -1))
-            sizes = np.array(call.data.index.shape, np.float64)
-            sizes[call.constant(3, slice(None))] += widths.clip(min=0).sum(axis=0)
-            refuse_huge(sizes.prod())
             if len(rest) > 1:
                 rest[1] = np.zeros((), np.int32)
         index = self._run(node, [call.data.index, *rest])
@@ -220,13 +217,40 @@ class _Graph:
     def _run(self, node: onnx.NodeProto, inputs: list[Any]) -> Any:
         from onnx.reference import ReferenceEvaluator
 
-        if node.op_type in ("ConstantOfShape", "Expand"):
-            refuse_huge(math.prod(inputs[-1].tolist()))
+        size = _result_size(node, inputs)
+        if size > max((np.size(each) for each in inputs), default=0):
+            refuse_huge(size)
         feeds = dict(zip(node.input, inputs, strict=True))
         untyped = [onnx.ValueInfoProto(name=name) for name in (*feeds, node.output[0]) if name]
         graph = onnx.helper.make_graph([node], "node", untyped[:-1], untyped[-1:])
         (result,) = ReferenceEvaluator(graph, self.opsets).run(None, feeds)
         return np.asarray(result)
+
+
+def _result_size(node: onnx.NodeProto, inputs: list[Any]) -> float:
+    """For the operators that can make a tensor far larger than their inputs; otherwise 0."""
+    attributes, given = _attributes(node), [each for each in inputs if each is not None]
+    match node.op_type:
+        case "ConstantOfShape":
+            return math.prod(inputs[0].tolist())
+        case "Expand":
+            return math.prod(np.broadcast_shapes(inputs[0].shape, inputs[1].tolist()))
+        case "Concat":
+            return sum(each.size for each in given)
+        case "Gather":
+            return inputs[0].size // inputs[0].shape[attributes.get("axis", 0)] * inputs[1].size
+        case "GatherND":
+            *picks, depth = inputs[1].shape
+            return math.prod((*picks, *inputs[0].shape[depth + attributes.get("batch_dims", 0) :]))
+        case "Pad":
+            widths = np.reshape(attributes["pads"] if "pads" in attributes else inputs[1], (2, -1))
+            sizes = np.array(inputs[0].shape, np.float64)
+            axes = inputs[3] if len(inputs) > 3 and inputs[3] is not None else slice(None)
+            sizes[axes] += widths.clip(min=0).sum(axis=0)
+            return float(sizes.prod())
+        case operator if operator in _BROADCASTS:
+            return math.prod(np.broadcast_shapes(*map(np.shape, given)))
+    return 0
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:

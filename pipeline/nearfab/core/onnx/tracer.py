@@ -293,10 +293,10 @@ class Tracer:
     def _add(self, layer: Layer) -> View:
         shape = layer.output_shape([self._shapes[name] for name in layer.inputs])
         self._shapes[layer.name] = _limited(shape)
-        self._values += math.prod(shape)
+        self._values += math.prod(shape) + (layer.weights.size if isinstance(layer, Conv) else 0)
         if self._values > _MAX_TOTAL_VALUES:
             raise Unsupported(
-                f"takes the maps past the limit of {_MAX_TOTAL_VALUES:,} values in all"
+                f"takes the maps and weights past the limit of {_MAX_TOTAL_VALUES:,} values in all"
             )
         self.layers.append(layer)
         if is_affine(layer) and layer.inputs[0] in self._scaled_pixels:
