@@ -22,7 +22,7 @@ from nearfab.data.selection import Selection, select
 from nearfab.data.sizes import SAMPLE, SizeTrial, choose_size, sizes_for
 from nearfab.data.sources import Sources
 
-REVISION = 2
+REVISION = 3
 """Raise it when a change to a reader makes cached datasets wrong."""
 _DESCRIBED = ("classes", "test_names", "digest", "warnings", "left_out_of_test", "clipped_values")
 
