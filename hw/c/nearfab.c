@@ -4,6 +4,8 @@
 
 enum { END = 0xD4, ESCAPE = 0xD5, CREDIT = 0xD6, RESET = 0xD7, FLIP = 0x20 };
 enum { IMAGE = 0x00, IDENTIFY = 0x80, NUMBERS = 64, CREDITS = 16, STATUS_BYTES = 12 };
+enum { LOADING, READY, MISSING, FOREIGN, DAMAGED, BAD_COPY };
+enum { IDENTITY_BYTES = 4, WEIGHTS_STATUS_BYTES = STATUS_BYTES + IDENTITY_BYTES + 1 };
 
 static uint16_t crc_after(uint16_t crc, uint8_t byte) {
     uint16_t top = (crc >> 8) ^ byte;
@@ -13,7 +15,7 @@ static uint16_t crc_after(uint16_t crc, uint8_t byte) {
 
 static void await_packet(nearfab *d) {
     d->receive_crc = 0xFFFF;
-    d->length = d->escaped = d->id_differs = 0;
+    d->length = d->escaped = d->id_differs = d->weights_differ = 0;
 }
 
 /* A byte of the reply, at `d->length`. Logits are little-endian, and signed in their last byte. */
@@ -23,6 +25,9 @@ static void store(nearfab *d, uint8_t byte) {
         d->header = byte;
     } else if (!d->logits) {
         d->id_differs |= at < sizeof d->design->id && byte != d->design->id[at];
+        if (at == STATUS_BYTES + IDENTITY_BYTES) d->weights_state = byte;
+        else if (at >= STATUS_BYTES && at < STATUS_BYTES + IDENTITY_BYTES)
+            d->weights_differ |= byte != d->design->weights[at - STATUS_BYTES];
     } else if (at / size < d->design->classes) {
         int64_t digit = at % size == size - 1 && byte > 127 ? byte - 256 : byte;
         int64_t lower = at % size ? d->logits[at / size] : 0;
@@ -30,13 +35,30 @@ static void store(nearfab *d, uint8_t byte) {
     }
 }
 
+static nearfab_status judge_status(const nearfab *d) {
+    if (d->id_differs) return NEARFAB_WRONG_DESIGN;
+    if (!d->design->has_weights) return NEARFAB_OK;
+    switch (d->weights_state) {
+    case READY: return d->weights_differ ? NEARFAB_WEIGHTS_FOREIGN : NEARFAB_OK;
+    case LOADING: return NEARFAB_WEIGHTS_LOADING;
+    case MISSING: return NEARFAB_WEIGHTS_MISSING;
+    case FOREIGN: return NEARFAB_WEIGHTS_FOREIGN;
+    case BAD_COPY: return NEARFAB_WEIGHTS_BAD_COPY;
+    default: return NEARFAB_WEIGHTS_DAMAGED;
+    }
+}
+
 static nearfab_status end_packet(nearfab *d) {
     const nearfab_design *design = d->design;
-    uint32_t payload = d->logits ? design->classes * design->logit_bytes : STATUS_BYTES;
-    uint8_t header = (d->logits ? IMAGE : IDENTIFY) | d->number, id_differs = d->id_differs;
-    d->answered = d->receive_crc == 0 && d->length == payload + 3 && d->header == header;
+    uint32_t status_bytes = design->has_weights ? WEIGHTS_STATUS_BYTES : STATUS_BYTES;
+    uint32_t payload = d->logits ? design->classes * design->logit_bytes : status_bytes;
+    uint8_t header = (d->logits ? IMAGE : IDENTIFY) | d->number;
+    /* The status of another design may have another length. */
+    int fits = d->id_differs ? d->length >= STATUS_BYTES + 3 : d->length == payload + 3;
+    nearfab_status verdict = d->logits ? NEARFAB_OK : judge_status(d);
+    d->answered = d->receive_crc == 0 && fits && d->header == header;
     await_packet(d);
-    if (d->answered) return id_differs ? NEARFAB_WRONG_DESIGN : NEARFAB_OK;
+    if (d->answered) return verdict;
     /* Before the status come the remains of whatever the reset cut short. */
     return d->logits ? NEARFAB_DAMAGED : NEARFAB_OK;
 }
@@ -121,12 +143,21 @@ static nearfab_status identify(nearfab *d) {
     return exchange(d, NULL, NULL);
 }
 
+static nearfab_status identify_when_loaded(nearfab *d) {
+    uint32_t started = d->port.milliseconds(d->port.context);
+    nearfab_status status;
+    do {
+        status = identify(d);
+    } while (status == NEARFAB_WEIGHTS_LOADING && d->started - started < NEARFAB_LOADING_MS);
+    return status;
+}
+
 static nearfab_status attempt(nearfab *d, const uint8_t *image, int64_t *logits) {
     nearfab_status status = NEARFAB_SILENT;
     for (int tries = 0; tries < NEARFAB_ATTEMPTS; tries++) {
-        status = d->connected ? NEARFAB_OK : identify(d);
+        status = d->connected ? NEARFAB_OK : identify_when_loaded(d);
         if (status == NEARFAB_OK && logits) status = exchange(d, image, logits);
-        if (status == NEARFAB_OK || status == NEARFAB_WRONG_DESIGN) break;
+        if (status != NEARFAB_SILENT && status != NEARFAB_DAMAGED) break;
     }
     if (status == NEARFAB_OK && logits) d->number = (d->number + 1) % NUMBERS;
     return status;

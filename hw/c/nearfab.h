@@ -11,6 +11,8 @@ extern "C" {
 typedef struct {
     uint8_t id[8];
     uint32_t image_bytes, buffer_bytes, classes, logit_bytes;
+    /* Whether the board loads its weights from flash, and the identity of the right ones. */
+    uint8_t has_weights, weights[4];
 } nearfab_design;
 
 typedef struct {
@@ -27,22 +29,28 @@ typedef struct {
 
 typedef enum {
     NEARFAB_OK,
-    NEARFAB_SILENT,      /* No reply in time. */
-    NEARFAB_DAMAGED,     /* A reply failed its checks, or the board rejected a request. */
-    NEARFAB_WRONG_DESIGN /* The board runs another bitstream. */
+    NEARFAB_SILENT,          /* No reply in time. */
+    NEARFAB_DAMAGED,         /* A reply failed its checks, or the board rejected a request. */
+    NEARFAB_WRONG_DESIGN,    /* The board runs another bitstream. */
+    NEARFAB_WEIGHTS_LOADING, /* It was still loading its weights after NEARFAB_LOADING_MS. */
+    NEARFAB_WEIGHTS_MISSING, /* Its flash holds no weights.bin. */
+    NEARFAB_WEIGHTS_FOREIGN, /* The weights are for another engine, or of another model. */
+    NEARFAB_WEIGHTS_DAMAGED, /* They fail their checksum. */
+    NEARFAB_WEIGHTS_BAD_COPY /* They are whole in the flash, but not in the SDRAM. */
 } nearfab_status;
 
 /* The fields are the driver's own. */
 typedef struct {
     const nearfab_design *design;
     nearfab_port port;
-    uint8_t connected, number, escaped, header, answered, id_differs;
+    uint8_t connected, number, escaped, header, answered, id_differs, weights_differ, weights_state;
     uint16_t send_crc, receive_crc;
     uint32_t started, room, length;
     int64_t *logits;
 } nearfab;
 
-/* Resets the link, and checks that the board runs `design`, which must outlive `device`. */
+/* Resets the link, and checks that the board runs `design`, which must outlive `device`. It waits
+ * for a board that is loading its weights, and checks those too. */
 nearfab_status nearfab_open(nearfab *device, const nearfab_design *design, nearfab_port port);
 
 /* `image` has raw pixels: rows, then columns, then channels. `logits` gets one integer for each
@@ -50,6 +58,7 @@ nearfab_status nearfab_open(nearfab *device, const nearfab_design *design, nearf
  * again, NEARFAB_ATTEMPTS times in all. */
 nearfab_status nearfab_classify(nearfab *device, const uint8_t *image, int64_t *logits);
 #define NEARFAB_ATTEMPTS 4
+#define NEARFAB_LOADING_MS 20000UL
 
 /* The class: the first of the largest logits. */
 uint32_t nearfab_best(const nearfab *device, const int64_t *logits);

@@ -25,6 +25,7 @@ def c_header(info: DeviceInfo, classes: Sequence[str], preparation: Preparation)
     constants |= {"CLASSES": info.classes, "LOGIT_EXPONENT": info.logit_exponent}
     design = [_bytes(info.design), info.image_bytes, info.buffer_bytes]
     design += [info.classes, info.logit_bytes]
+    design += [int(bool(info.weights)), _bytes(info.weights or "00")]
     lows, highs = (map(float, ends) for ends in zip(*preparation.channel_ranges, strict=True))
     return "\n".join(
         [

@@ -16,7 +16,6 @@ from nearfab.core.errors import BadInput
 
 FORMAT = 1
 DEVICE_FILE = "device.json"
-WEIGHTS_FILE = "weights.bin"
 
 # Four neighbours, so that gateware tests six bits; and far from the greys of flat backgrounds.
 END = 0xD4

@@ -14,7 +14,6 @@ from amaranth.back import rtlil
 from amaranth.lib import wiring
 
 from nearfab.board import protocol
-from nearfab.board.protocol import WEIGHTS_FILE
 from nearfab.core.board import Board
 from nearfab.core.errors import BadInput, DoesNotFit
 from nearfab.core.ports import (
@@ -37,6 +36,7 @@ from nearfab.sim.store import STORE_MODULE
 from nearfab.toolchain import tools
 from nearfab.toolchain.families import Family, family_of
 from nearfab.toolchain.families.base import OpenFamily
+from nearfab.toolchain.loader import WEIGHTS_FILE
 
 SOURCES = (CORE_VERILOG, LINK_VERILOG, "top.v")
 # For the link, when the core leaves it no single-port RAM: four of an UltraPlus's block RAMs.

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from nearfab.board.protocol import DEVICE_FILE, WEIGHTS_FILE, DeviceInfo
+from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 from nearfab.core.board import Board
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.files import HW
 from nearfab.sim import native
 from nearfab.toolchain.families import family_of
+from nearfab.toolchain.loader import WEIGHTS_FILE
 
 PIN_GROUPS = (
     *("flash_select", "flash_clock", "flash_clock_late", "flash_data", "flash_data_oe"),

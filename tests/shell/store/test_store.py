@@ -1,22 +1,28 @@
 """The weight store and the driver together, through the pins of the UART and the memories."""
 
 import json
+import shutil
 from dataclasses import replace
 from functools import cache
 
 import pytest
 
 from nearfab.board import protocol
+from nearfab.board.c_header import c_header
 from nearfab.board.driver import BadWeights, Device, WrongDesign
-from nearfab.board.protocol import DEVICE_FILE, WEIGHTS_FILE, DeviceInfo, Kind, Packet, Weights
+from nearfab.board.protocol import DEVICE_FILE, DeviceInfo, Kind, Packet, Weights
 from nearfab.core.board import load_board
 from nearfab.core.errors import BadInput, DoesNotFit, GateFailed
+from nearfab.core.files import HW
+from nearfab.core.preparation import Preparation
 from nearfab.core.settings.device import DeviceSettings
 from nearfab.shell.design import SOURCES, write_design
 from nearfab.shell.store import image, sdram
 from nearfab.sim.board import TIMEOUT, SimulatedBoard
 from nearfab.sim.connect import open_device
 from nearfab.sim.memories import FlashState, Memories
+from nearfab.toolchain.loader import WEIGHTS_FILE
+from tests.board.test_deployment import OK, WRONG_DESIGN, CDriver
 from tests.hardware.fake_core import PLAIN
 from tests.hardware.reading_core import FROM_FLASH, FROM_SDRAM
 
@@ -147,6 +153,10 @@ def test_the_models_object_to_a_clock_outside_that_range(written, core, mhz, com
         assert_exact(switched_on(written(core), clock_mhz=mhz), core)
 
 
+def resident_length_at(weights):
+    return 24 + 4 * int.from_bytes(weights[16:20], "little")
+
+
 def flipped(weights, at, bits=1):
     return weights[:at] + bytes([weights[at] ^ bits]) + weights[at:][1:]
 
@@ -160,7 +170,7 @@ def flipped(weights, at, bits=1):
         (lambda weights: flipped(weights, 3), "for another engine"),
         (lambda weights: flipped(weights, 7, 0x80), "for another engine"),
         (lambda weights: flipped(weights, 11), "are damaged"),
-        (lambda weights: flipped(weights, 16), "are damaged"),
+        (lambda weights: flipped(weights, resident_length_at(weights)), "are damaged"),
         (lambda weights: flipped(weights, 2000), "are damaged"),
         (lambda weights: flipped(weights, -9, 0x10), "are damaged"),
         (lambda weights: flipped(weights, -1), "are damaged"),
@@ -209,6 +219,34 @@ def test_the_driver_waits_out_a_start_that_is_far_longer_than_its_timeout(writte
     info = replace(board.info, weights=image.identity(weights).hex(), latency_cycles=0)
     device = Device(board, info, 1e-3)
     assert board.now() > 0.03 and not device.faults
+
+
+def test_the_c_driver_waits_for_the_weights_and_names_bad_ones(written, board_of, tmp_path):
+    design, (missing, foreign, damaged) = written(FROM_FLASH), range(5, 8)
+    good, board = (design.folder / WEIGHTS_FILE).read_bytes(), switched_on(design)
+    shutil.copytree(HW / "c", tmp_path / "c")
+    header = c_header(board.info, "ab", Preparation(shape=board.info.shape))
+    (tmp_path / "c" / "nearfab_design.h").write_text(header)
+    board.poll_seconds = 2e-6
+    driver, pixel = CDriver(tmp_path, board, timeout_ms=2), FROM_FLASH.images(1)
+    another = weights_of(design, replace(FROM_FLASH, seed=1))
+    for weights, status in {
+        b"": missing,
+        flipped(good, 5): foreign,
+        another: foreign,
+        flipped(good, 99): damaged,
+        good: OK,
+    }.items():
+        board.memories.write_weights(weights)
+        board.restart()
+        assert driver.open() == status
+        assert driver.classify(pixel, 2)[0] == status
+    assert driver.open() == OK
+    assert (8 * driver.classify(pixel, 2)[1] == FROM_FLASH.logits(pixel)).all()
+
+    streaming = board_of(PLAIN)
+    streaming.poll_seconds = 2e-6
+    assert CDriver(tmp_path, streaming, timeout_ms=2).open() == WRONG_DESIGN
 
 
 def test_each_kind_of_design_is_refused_by_the_other_kinds_driver(written, board_of):

@@ -97,8 +97,6 @@ class Family(ABC):
     """What `--level bitstream` can simulate. None where there are no models of its cells."""
     bitstream: ClassVar[str]
     constraints_file: ClassVar[str]
-    has_vitis: ClassVar[bool] = False
-    """Whether Vitis synthesises for it, so that a board can be HLS-only."""
     plain_bitstream: ClassVar[str | None] = None
     """A regular expression for the start of a flash, in hex, whose design is no bootloader."""
     memory_cells: ClassVar[MemoryCells | None] = None
