@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from nearfab.core.board import load_board
+from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.quantize import fidelity, sensitivity
 from nearfab.quantize.channels import balance
 from nearfab.quantize.posttraining import quantize
@@ -31,7 +32,7 @@ def test_drift_forecasts_the_loss_of_a_calibrated_model_at_any_scale(scale):
     labels = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
     noisy = logits + rng.normal(0, 0.4, logits.shape)
     loss = 100 * (np.mean(logits.argmax(1) == labels) - np.mean(noisy.argmax(1) == labels))
-    temperature = fidelity.fit_temperature(logits * scale, labels)
+    temperature = fidelity.fit_temperature(logits * scale, np.mean(logits.argmax(1) != labels))
     drift = fidelity.ClassFidelity(temperature).drift(logits * scale, noisy * scale)
     assert drift == pytest.approx(loss, rel=0.3)
 
@@ -41,9 +42,7 @@ def test_drift_sees_noise_that_changes_no_answer():
     logits = 50.0 * np.eye(3)[labels]
     noisy = logits + np.random.default_rng(0).uniform(-20, 20, logits.shape)
     assert (noisy.argmax(axis=1) == labels).all()
-    assert (
-        fidelity.ClassFidelity(fidelity.fit_temperature(logits, labels)).drift(logits, noisy) > 0.3
-    )
+    assert fidelity.ClassFidelity(fidelity.fit_temperature(logits, 0.0)).drift(logits, noisy) > 0.3
 
 
 @pytest.mark.parametrize("bits", [3, 4, 6])
@@ -78,3 +77,19 @@ def test_goals_outrank_the_budget_and_fixed_widths_outrank_both(network, measure
     assert not goals.missed(choice.cost)
     assert choice.widths.items() >= fixed.items()
     assert Search(network, measured, fixed, replace(goals, weight_bytes=100)).choose(0.005) is None
+
+
+def test_a_shared_engine_is_given_every_bit_that_costs_no_speed(network, measured):
+    shared = replace(BOARD, limits=FirmwareSettings(style="shared"))
+    search = Search(network, measured, {}, shared)
+    choice = search.choose(0.3)
+    assert all(bits == 8 for tensor, bits in choice.widths.items() if tensor.kind == "activation")
+    assert choice.drift < search.within(0.3).drift / 4
+    assert choice.cost.rate > 0.99 * search.within(0.3).cost.rate
+
+
+def test_a_latency_goal_compares_latencies(network):
+    target = replace(BOARD, limits=FirmwareSettings(goal="latency"))
+    cost = target.forecast(network, dict.fromkeys(tensors(network), 4))
+    assert cost.speed == BOARD.chip.clock_mhz * 1e6 / cost.plan.latency_cycles < cost.rate
+    assert "ms a frame" in str(cost)

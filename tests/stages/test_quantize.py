@@ -5,15 +5,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nearfab.core import reference
 from nearfab.core.dataset import Dataset, Split
 from nearfab.core.errors import BadInput, DoesNotFit, GateFailed
+from nearfab.core.network import LINEAR
 from nearfab.core.onnx import read_onnx, write_onnx
 from nearfab.core.recipe import Conv, Dense, Pool, Recipe
-from nearfab.quantize import posttraining, sensitivity
+from nearfab.quantize import compress, posttraining, sensitivity
 from nearfab.quantize.channels import with_layers
 from nearfab.quantize.compress import Compression
 from nearfab.stages.quantize import OUTPUT, STAGE
 from tests.quantize.floats import classifier
+from tests.strategies import random_images
 from tests.synthetic import make_dataset
 
 DATASET = make_dataset(classes=6, train=600, validation=200)
@@ -176,6 +179,42 @@ def test_outputs_without_labels_are_gated_on_their_error(job_for):
         finish(job_for({"weight_bits": 2}, dataset=unlabelled, board="zcu104"))
     with pytest.raises(BadInput, match="needs labelled data"):
         STAGE.build(job_for({"min_accuracy": 0.9}, dataset=unlabelled))
+
+
+def with_offset(offset):
+    """NETWORK, as a model that scales its pixels about `offset` and then pads them."""
+    first, *rest = NETWORK.layers
+    scaling = replace(
+        first,
+        name="scaling",
+        weights=np.full((1, 1, 1, 1), 0.5, np.float32),
+        bias=np.float32([-offset / 2]),
+        activation=LINEAR,
+    )
+    # Padding only on one side, so that the pool which follows drops the extra outputs.
+    reader = replace(
+        first,
+        inputs=("scaling",),
+        weights=first.weights * 2,
+        bias=first.bias + offset * first.weights.sum(axis=(0, 1, 2)),
+        pads=(0, 0, 1, 1),
+    )
+    return replace(NETWORK, layers=(scaling, reader, *rest))
+
+
+@pytest.mark.parametrize("settings", [QUICK, {"method": "training", "steps": 5, "sparsity": 0.01}])
+def test_pixels_keep_every_bit_under_an_offset_that_matters(job_for, monkeypatch, settings):
+    monkeypatch.setattr(compress, "_PIXELS_SHARE", 0)
+    job = job_for(settings, with_offset(211), board="zcu104")
+    finish(job)
+    images = random_images(DATASET.shape, 8)
+    padded = reference.maps(read_onnx(job.out / OUTPUT), images)["scaling_padded"]
+    wanted = np.pad(images, ((0, 0), (0, 1), (0, 1), (0, 0)), constant_values=211)
+    np.testing.assert_array_equal(padded, wanted)
+
+
+def test_an_offset_that_does_not_matter_adds_no_layer(job_for):
+    assert "scaling_padded" not in finish(job_for(QUICK, with_offset(128), board="zcu104"))
 
 
 def test_a_rate_out_of_reach_names_the_nearest_result(job_for):

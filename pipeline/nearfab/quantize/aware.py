@@ -17,6 +17,7 @@ from nearfab.quantize import calibration, qat_model
 from nearfab.quantize.calibration_set import CalibrationSet
 from nearfab.quantize.channels import Reals, with_layers
 from nearfab.quantize.fidelity import ClassFidelity, Fidelity
+from nearfab.quantize.pixels import pixel_layers
 from nearfab.quantize.posttraining import Quantized, with_exact_bias
 
 _LEARNING_RATE, _SMALL_NETWORK = 0.025, 20_000
@@ -39,7 +40,9 @@ def prune(
     network: Network, sparsity: dict[str, float], calibration_set: CalibrationSet, steps: int
 ) -> Network:
     """Fine-tunes a float network, while the named convs' smallest weights go to zero."""
-    layers = _float_layers(network, calibration_set)
+    layers, kept = _float_layers(network, calibration_set), pixel_layers(network)
+    for name in kept:
+        layers[name].trainable = False
     every = max(int(steps * _PRUNING / _MASK_UPDATES), 1)
     end = min(every * _MASK_UPDATES, steps)
     wrappers = {
@@ -55,7 +58,8 @@ def prune(
     _distil("Pruning", model, calibration_set, steps, [])
     for wrapper in wrappers.values():
         wrapper.pruning_obj.weight_mask_op()
-    return with_layers(network, [layer.as_conv(layer.kernel) for layer in layers.values()])
+    trained = [layer.as_conv(layer.kernel) for name, layer in layers.items() if name not in kept]
+    return with_layers(network, trained)
 
 
 def train(start: Quantized, calibration_set: CalibrationSet, steps: int) -> Network:
@@ -72,13 +76,16 @@ def train(start: Quantized, calibration_set: CalibrationSet, steps: int) -> Netw
         size = 2.0 ** round(math.log2(np.clip(_rms(original.weights / step), 1, _LARGEST_UNIT)))
         bias_steps = step * 2.0 ** grids[conv.inputs[0]].exponent
         layers[name] = qat_model.Convolution(conv, size * step, inputs, original, bias_steps)
+        if name in pixel_layers(start.original):
+            layers[name].trainable = False
+            continue
         turns = random.random(conv.weights.shape, np.float32)
         freezers[name] = _Freezer(layers[name].kernel, size, start.formats[name], turns)
-    wrappers = {name: qat_model.quantized(layers[name], freezers[name]) for name in layers}
-    model = qat_model.build(start.network, wrappers)
+    wrappers = {name: qat_model.quantized(layers[name], freezers[name]) for name in freezers}
+    model = qat_model.build(start.network, layers | wrappers)
     _distil("Quantization-aware training", model, calibration_set, steps, list(freezers.values()))
 
-    trained = [layer.as_conv(freezers[name].rounded) for name, layer in layers.items()]
+    trained = [layers[name].as_conv(freezer.rounded) for name, freezer in freezers.items()]
     exact = [with_exact_bias(c, start.steps[c.name], grids[c.inputs[0]]) for c in trained]
     return with_layers(start.network, exact)
 

@@ -22,6 +22,7 @@ from nearfab.quantize.fidelity import (
 BATCH_SIZE = 64
 _CALIBRATION_IMAGES = 2048
 _PROBES = 1024
+_ENOUGH_TO_COUNT = 200
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,14 @@ class CalibrationSet:
     def fidelity(self) -> Fidelity:
         if not self.has_labels:
             return ValueFidelity.of(self.logits)
-        return ClassFidelity(fit_temperature(self.logits, self.dataset.validation.labels))
+        validation, train = self.dataset.validation, self.dataset.train
+        errors = np.mean(self.logits.argmax(axis=1) != validation.labels)
+        if len(validation) < _ENOUGH_TO_COUNT:
+            # A few images can all be right by luck, and no model errs less than in training.
+            some = np.random.default_rng(self.seed).permutation(len(train))[:_ENOUGH_TO_COUNT]
+            answers = calibration.logits(self.network, train.images[some]).argmax(axis=1)
+            errors = max(errors, np.mean(answers != train.labels[some]))
+        return ClassFidelity(fit_temperature(self.logits, float(errors)))
 
     @cached_property
     def images(self) -> Images:

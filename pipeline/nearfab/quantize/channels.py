@@ -21,6 +21,7 @@ from nearfab.core.network import (
     ResponseNorm,
 )
 from nearfab.quantize import calibration
+from nearfab.quantize.pixels import pixel_layers
 
 Reals = NDArray[np.floating]
 
@@ -72,7 +73,8 @@ def scale_group(network: Network, conv: Conv) -> ScaleGroup | None:
                 case _:
                     assert_never(layer)
     layers = [layer for layer in network.layers if layer.name in names]
-    if layers[0].name != conv.name or names & {INPUT, network.layers[-1].name}:
+    pinned = {INPUT, network.layers[-1].name, *pixel_layers(network)}
+    if layers[0].name != conv.name or names & pinned:
         return None
     readers = [each for each in network.convs if each.inputs[0] in names]
     return ScaleGroup(layers, readers) if readers else None

@@ -8,15 +8,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nearfab.core.errors import DoesNotFit, GateFailed
-from nearfab.core.network import Network
-from nearfab.core.settings.quantize import MIN_BITS, QuantizeSettings
-from nearfab.quantize import fidelity, posttraining, pruning_policy, sensitivity
+from nearfab.core.network import INPUT, Format, Network
+from nearfab.core.settings.quantize import MAX_BITS, MIN_BITS, QuantizeSettings
+from nearfab.quantize import (
+    calibration,
+    fidelity,
+    pixels,
+    posttraining,
+    pruning_policy,
+    sensitivity,
+)
 from nearfab.quantize.calibration_set import BATCH_SIZE, CalibrationSet
-from nearfab.quantize.channels import balance
+from nearfab.quantize.channels import balance, rescale, with_layers
 from nearfab.quantize.posttraining import Quantized
 from nearfab.quantize.search import Allocation, Search
+from nearfab.quantize.sensitivity import Sensitivity
 from nearfab.quantize.target import Cost, Target
-from nearfab.quantize.widths import Widths, mean_weight_bits
+from nearfab.quantize.widths import Tensor, Widths, mean_weight_bits
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +42,8 @@ _WEIGHTS_PER_IMAGE = 100
 """With more weights for each training image, training mostly learns those images by heart."""
 _UNUSED_SHARE = 0.05
 """Of the allowed loss: what dropping channels that seem to add nothing may cost."""
+_PIXELS_SHARE = 0.25
+"""Of the allowed loss: what rounding the pixels may cost, before a layer is added to spare them."""
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 50, 400, 4000
 
 
@@ -77,6 +87,9 @@ class Compression:
         )
         usual = np.clip(_EPOCHS * images / BATCH_SIZE, _FEWEST_STEPS, _MOST_STEPS)
         self._steps = settings.steps or int(usual)
+        self._lossless: Widths = {}
+        """The widths of layers that only move pixels."""
+        self._is_pruned = False
         self.attempts: list[Attempt] = []
         self.search: Search
         self._unpruned: Search
@@ -95,7 +108,7 @@ class Compression:
             if self._target.missed(last.cost):
                 # The real weights cost more than their sketch: ask for more than those gave.
                 faster = replace(self._target, frames_per_second=choice.cost.rate * 1.001)
-                search = Search(search.network, search.sensitivity, self._fixed, faster)
+                search = self._search_with(search.network, search.sensitivity, faster)
             elif not last.objection and last.drift <= self._allowed:
                 # The gate forgives what noise could explain, so passing it alone is not enough.
                 break
@@ -117,7 +130,7 @@ class Compression:
     def advice(self) -> str:
         """For when the best attempt will not do."""
         nearest = self._unpruned.within(self._budget)
-        if nearest.drift > self._allowed and self._fixed:
+        if nearest.drift > self._allowed and min(self._fixed.values(), default=MAX_BITS) < MAX_BITS:
             return "Widen the layers whose bits are fixed, or raise quantize.max_loss."
         if self._target.chip and not nearest.cost.plan:
             return "Use a smaller network or a larger board, or raise quantize.max_loss."
@@ -125,6 +138,12 @@ class Compression:
             return (
                 f"The nearest result that keeps the accuracy is {nearest.cost}: ask for that, use "
                 "a smaller network, or raise quantize.max_loss."
+            )
+        tried = (attempt.widths.items() - self._lossless.items() for attempt in self.attempts)
+        is_widest = any(all(bits == MAX_BITS for _, bits in widths) for widths in tried)
+        if is_widest and not self._is_pruned:
+            return (
+                f"Every width is {MAX_BITS} bits already: add images, or raise quantize.max_loss."
             )
         return "Prune less, or raise quantize.attempts, quantize.steps or quantize.max_loss."
 
@@ -139,7 +158,8 @@ class Compression:
         plain, bold = self.search.choose(self._budget), self.search.choose(bolder)
         if not (plain and bold):
             return self._budget
-        is_wide = mean_weight_bits(self.search.network, plain.widths) > _USUAL_BITS
+        bits = mean_weight_bits(self.search.network, plain.widths)
+        is_wide = bits > _USUAL_BITS and not plain.cost.is_shared
         worthwhile = bold.merit > plain.merit * (1 if is_wide else _WORTH_TRAINING)
         return bolder if worthwhile or self._settings.method == "training" else self._budget
 
@@ -190,6 +210,7 @@ class Compression:
             self._target,
             self._allowed * _UNUSED_SHARE,
         )
+        self._baseline = self._with_whole_pixels(self._baseline)
         network = balance(self._baseline, data.images)
         self._unpruned = self._search(asked.applied_to(network, data))
         chosen, search = self._cheapest_policy(network, asked, open_to)
@@ -201,8 +222,30 @@ class Compression:
             if data.drift(trained) < data.drift(search.network):
                 search = self._search(balance(trained, data.images))
         if chosen:
+            self._is_pruned = True
             self._baseline = search.network
         return search
+
+    def _with_whole_pixels(self, network: Network) -> Network:
+        """Replaces the layer that takes an offset from the pixels, if rounding it costs much."""
+        if (first := pixels.offset_layer(network)) is None:
+            return network
+        tensor, data = Tensor(first.name, "activation"), self._calibration_set
+        if self._fixed.get(tensor, MAX_BITS) < MAX_BITS:
+            return network
+        grid = Format(MAX_BITS, signed=True, exponent=0, rounding="even")
+        peaks = calibration.peaks(calibration.apply(first, {INPUT: data.images.astype(np.float32)}))
+        filled = rescale(network, first, grid.high / np.where(peaks > 0, peaks, 1))
+        rounded = with_layers(filled, [replace(filled.layers[0], output=grid)])
+        if data.drift(rounded) <= self._allowed * _PIXELS_SHARE:
+            return network
+        padded = pixels.pad_with_offset(network)
+        for name in pixels.pixel_layers(padded):
+            self._lossless |= {
+                Tensor(name, "weight"): MIN_BITS,
+                Tensor(name, "activation"): MAX_BITS,
+            }
+        return padded
 
     def _cheapest_policy(
         self, network: Network, asked: pruning_policy.PruningPolicy, open_to: list[str]
@@ -217,7 +260,7 @@ class Compression:
             if best[0] <= self._allowed:
                 break
             pruned = deeper.applied_to(network, self._calibration_set)
-            search = Search(pruned, unpruned.sensitivity, self._fixed, self._target)
+            search = self._search_with(pruned, unpruned.sensitivity, self._target)
             best = min(best, (self._harm(search), deeper, search), key=lambda option: option[0])
         if math.isinf(best[0]):
             raise self._out_of_reach(search)
@@ -245,4 +288,7 @@ class Compression:
 
     def _search(self, network: Network) -> Search:
         measured = sensitivity.measure(network, self._calibration_set, self._target.narrow)
-        return Search(network, measured, self._fixed, self._target)
+        return self._search_with(network, measured, self._target)
+
+    def _search_with(self, network: Network, measured: Sensitivity, target: Target) -> Search:
+        return Search(network, measured, self._fixed | self._lossless, target)

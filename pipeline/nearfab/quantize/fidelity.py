@@ -21,9 +21,8 @@ _LARGEST_FORECAST = 10.0
 """Forecasts assume small noise. Past this many points they only say that the loss is large."""
 
 
-def fit_temperature(logits: Logits, labels: NDArray[np.int64]) -> float:
-    """The divisor of the logits under which the model doubts as often as it errs."""
-    errors = np.mean(logits.argmax(axis=1) != labels)
+def fit_temperature(logits: Logits, errors: float) -> float:
+    """The divisor of the logits under which the model doubts in a share `errors` of the images."""
     doubt = np.clip(errors, _LEAST_DOUBT, 0.9 * (1 - 1 / logits.shape[1]))
     spread = float(logits.std(axis=1).mean()) or 1.0
 

@@ -20,6 +20,7 @@ from nearfab.core.network import (
 from nearfab.core.reference import Maps
 from nearfab.quantize import calibration
 from nearfab.quantize.channels import Reals, rescale, scale_group, takes_any_gains, with_layers
+from nearfab.quantize.pixels import pixel_layers
 from nearfab.quantize.rounding import round_to_nearest, round_weights, trial_steps, weight_format
 from nearfab.quantize.widths import Tensor, Widths
 
@@ -47,7 +48,7 @@ def quantize(network: Network, widths: Widths, images: Images, narrow: bool = Fa
     """Fits each layer to the float network's, given what the layers before it deliver."""
     done = _Builder(widths, narrow)
     ideal: dict[str, Maps] = {INPUT: images.astype(np.float32)}
-    seen = dict(ideal)
+    seen, whole = dict(ideal), pixel_layers(network)
     for index in range(len(network.layers)):
         layer = network.layers[index]
         name, bits, signed = layer.name, done.output_bits(layer), done.is_signed(layer)
@@ -78,6 +79,8 @@ def quantize(network: Network, widths: Widths, images: Images, narrow: bool = Fa
             result, steps = rounded.applied_to(layer), rounded.steps
 
         output = None if bits is None else calibration.fit_format(values, bits, signed)[0]
+        if name in whole:
+            output = PIXELS
         seen[name] = calibration.apply(done.add(result, output, steps), seen)
         ideal, seen = (calibration.still_needed(network, index, maps) for maps in (ideal, seen))
     return done.finish(network)

@@ -10,6 +10,7 @@ from nearfab.core.network import Add, Conv, Network, Pool, ResponseNorm
 from nearfab.core.reference import Maps
 from nearfab.quantize import calibration
 from nearfab.quantize.channels import Reals, is_depthwise, squared_pull, with_layers
+from nearfab.quantize.pixels import pixel_layers
 
 _UNUSED = 1e-7
 """A channel that adds less than this share to its readers' squared input is not worth keeping."""
@@ -100,7 +101,7 @@ def _path(network: Network, conv: Conv) -> _Path | None:
             return None
         carrying.add(layer.name)
     is_free = conv.groups == 1 and path.readers and network.layers[-1].name not in carrying
-    return path if is_free else None
+    return path if is_free and conv.name not in pixel_layers(network) else None
 
 
 def _moments(values: Maps, readers: list[Conv]) -> _Moments:

@@ -9,6 +9,7 @@ from nearfab.core.network import Network
 from nearfab.core.settings.quantize import QuantizeSettings
 from nearfab.quantize.calibration_set import CalibrationSet
 from nearfab.quantize.channels import with_layers
+from nearfab.quantize.pixels import pixel_layers
 from nearfab.quantize.pruning import can_lose_channels, remove_channels, zero_smallest
 from nearfab.quantize.target import Target
 from nearfab.quantize.widths import Tensor, Widths, tensors
@@ -100,6 +101,7 @@ def deeper(
     """Ever more than `policy`, in the layers for which those say nothing."""
     plan = target.forecast(network, dict.fromkeys(tensors(network), _TYPICAL_BITS)).plan
     unrolled = [layer.name for layer in (plan.layers if plan else ()) if layer.zeros_are_free]
+    unrolled = [name for name in unrolled if name not in pixel_layers(network)]
     if unrolled:
         yield replace(policy, weights=dict.fromkeys(unrolled, _UNROLLED_SPARSITY) | policy.weights)
     units = {conv.name: conv.units for conv in network.convs}

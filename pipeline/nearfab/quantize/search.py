@@ -8,6 +8,7 @@ planner judges rungs of those ladders.
 import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 
 from nearfab.accelerator.planner import trend
 from nearfab.core.network import INPUT, PIXELS, Network
@@ -21,6 +22,9 @@ _LOGIC_SHARES = (0.95, 0.7, 0.3, 0.02)
 _SLOW_TO_PLAN_CONVS, _SLOW_TO_PLAN_WEIGHTS = 8, 80_000
 _FEW_LOGIC_SHARES = (0.7,)
 """For a network past either of those sizes, where the planner is asked as seldom as possible."""
+_AS_FAST = 0.995
+_SHARED_RUNGS = 16
+"""How many of a ladder's rungs are candidates for a shared engine."""
 _BYTES_WORTH = 0.5
 """Halving the weights is worth as much as 2**this times the frame rate."""
 _REFUND_TRIES, _FEW_REFUND_TRIES = 12, 2
@@ -57,9 +61,8 @@ class Search:
         )
         shares = _FEW_LOGIC_SHARES if self._is_large else _LOGIC_SHARES
         self._ladders = [self._ladder(self._free, share) for share in shares]
-        weights = [tensor for tensor in self._free if tensor.kind == "weight"]
         if self._is_large or not target.chip:
-            self._ladders.append(self._ladder(weights, logic_share=0.0))
+            self._ladders.append(self._weights_ladder)
 
     def uniform(self, bits: int) -> Allocation:
         return self._choice(dict.fromkeys(self._free, bits) | self._fixed)
@@ -82,7 +85,28 @@ class Search:
         if not found:
             return None
         best = min(found, key=lambda choice: (max(choice.drift, budget), -choice.merit))
-        return self._refund(best)
+        return self._widest_as_fast(best, budget) if best.cost.is_shared else self._refund(best)
+
+    @cached_property
+    def _weights_ladder(self) -> list[Widths]:
+        weights = [tensor for tensor in self._free if tensor.kind == "weight"]
+        return self._ladder(weights, logic_share=0.0)
+
+    def _widest_as_fast(self, choice: Allocation, budget: float) -> Allocation:
+        """For a shared engine, whose multipliers are as wide whatever the widths.
+
+        Narrower maps save nothing there, and narrower weights only the wait for memory.
+        """
+        ladder = self._weights_ladder
+        last = self._last_within(ladder, max(budget, choice.drift))
+        rungs = [ladder[math.ceil(last * n / _SHARED_RUNGS)] for n in range(_SHARED_RUNGS + 1)]
+        speed = _AS_FAST * max(choice.cost.speed, self._choice(rungs[-1]).cost.speed)
+
+        def will_do(widths: Widths) -> bool:
+            return self._choice(widths).cost.speed >= speed and self._meets(widths)
+
+        first = 0 if will_do(rungs[0]) else bisect_left(rungs, True, key=will_do)
+        return self._choice(rungs[first]) if first < len(rungs) else choice
 
     def _refund(self, choice: Allocation) -> Allocation:
         """Gives bits back, to the most sensitive tensors first, wherever they cost nothing."""

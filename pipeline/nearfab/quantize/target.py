@@ -21,6 +21,7 @@ class Cost:
     weight_bytes: int
     plan: Plan | None
     """The fastest. None if the network does not fit, or if there is no board to plan for."""
+    for_latency: bool = False
 
     @property
     def rate(self) -> float:
@@ -29,10 +30,18 @@ class Cost:
     @property
     def speed(self) -> float:
         """What the planner was asked to make best. Higher is better."""
+        if self.plan and self.for_latency:
+            return self.plan.chip.clock_mhz * 1e6 / self.plan.latency_cycles
         return self.rate
+
+    @property
+    def is_shared(self) -> bool:
+        return self.plan is not None and self.plan.style == "shared"
 
     def __str__(self) -> str:
         size = f"{self.weight_bytes:,} bytes of weights"
+        if self.plan and self.for_latency:
+            return f"about {1e3 / self.speed:.3g} ms a frame with {size}"
         return f"about {self.rate:,.0f} frames/s with {size}" if self.plan else size
 
 
@@ -51,11 +60,7 @@ class Target:
 
     def cost(self, network: Network) -> Cost:
         """Of a quantized network."""
-        plan = None
-        if self.chip:
-            with suppress(DoesNotFit):
-                plan = find_plan(network, self.chip, self.limits)
-        return Cost(lower(network).weight_bytes, plan)
+        return self._planned(network, lower(network).weight_bytes)
 
     def forecast(self, network: Network, widths: Widths) -> Cost:
         """Of a float network, once it has these widths. Its zeros are taken into account."""
@@ -67,7 +72,7 @@ class Target:
             replace(typical, weights=typical.weights * (real.weights != 0))
             for typical, real in zip(sketched.convs, network.convs, strict=True)
         ]
-        return Cost(size, self.cost(with_layers(sketched, sparse)).plan)
+        return self._planned(with_layers(sketched, sparse), size)
 
     def missed(self, cost: Cost) -> str:
         """The goals that `cost` misses, in words. Empty if there is none."""
@@ -79,3 +84,10 @@ class Target:
         if cost.weight_bytes > self.weight_bytes:
             misses.append(f"{self.weight_bytes:,.0f} bytes of weights")
         return " and ".join(misses)
+
+    def _planned(self, network: Network, weight_bytes: int) -> Cost:
+        plan = None
+        if self.chip:
+            with suppress(DoesNotFit):
+                plan = find_plan(network, self.chip, self.limits)
+        return Cost(weight_bytes, plan, self.limits is not None and self.limits.goal == "latency")

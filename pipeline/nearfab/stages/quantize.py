@@ -226,7 +226,11 @@ def _rate(run: Run) -> float:
 
 
 def _limits(run: Run) -> FirmwareSettings:
-    return run.settings.firmware.model_copy(update={"frames_per_second": None, "plan": None})
+    """The settings that shape a plan. A rate that is asked for comes before latency."""
+    firmware = run.settings.firmware
+    unread = dict.fromkeys(("frames_per_second", "plan", "c_images", "rtl_images"))
+    goal = "rate" if firmware.frames_per_second else firmware.goal
+    return firmware.model_copy(update=unread | {"goal": goal})
 
 
 def _target(run: Run) -> Target:
