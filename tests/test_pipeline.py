@@ -19,6 +19,7 @@ from sklearn.datasets import load_digits
 from nearfab import api
 from nearfab.core.errors import BadInput
 from nearfab.stages.pipeline import STAGE_NAMES
+from tests.test_docs import examples, run
 
 pytestmark = pytest.mark.xdist_group("road")
 
@@ -213,12 +214,8 @@ def test_a_run_cannot_take_its_own_output_as_its_model(out):
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
 def test_the_python_examples_run(out, page, monkeypatch):
     """They pass the same digits as arrays, so they continue the shared run."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
-    assert blocks
     monkeypatch.chdir(out.parents[1])
-    names = {}
-    exec("\n".join(blocks), names)
-    assert names["result"].bitstream.exists()
+    assert run(examples(page))["result"].bitstream.exists()
 
 
 def test_ctrl_c_stops_quietly_and_the_next_run_carries_on(out):
