@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Unpack
@@ -19,7 +19,9 @@ from nearfab.stages.pipeline import PIPELINE, StageName
 from nearfab.terminal import watching
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, NDArray
+    from numpy.typing import ArrayLike
+
+    from nearfab.inference import Samples
 
     Arrays = tuple[ArrayLike, ArrayLike] | Mapping[str, Any]
     """(images, labels), Keras's ((x_train, y_train), (x_test, y_test)), or an .npz's entries."""
@@ -78,13 +80,13 @@ def _named(data: Any) -> Data:
 
 
 def predict(
-    images: Iterable[PathLike] | PathLike | NDArray[Any],
+    images: Samples,
     *,
     out: PathLike = DEFAULT_OUT,
     on: Target | None = None,
     port: str | None = None,
 ) -> list[Prediction]:
-    """Classify image files, or a batch of images in an array, with one of a run's artifacts."""
+    """Classify files, Pillow images or arrays with one of a run's artifacts."""
     with watching(quiet=True):
         return list(predictions(existing(Path(out)), images, on, port))
 

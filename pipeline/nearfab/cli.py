@@ -41,10 +41,21 @@ DEFAULT_OUT = Path("build/default")
 FULL_DISK = "The disk is full. Finished stages are whole: free some space, and run it again."
 
 
-def _text(metavar: str, help: str) -> Any:
-    return Option(metavar=metavar, help=help, show_default=False)
+def _text(metavar: str, help: str, **more: Any) -> Any:
+    return Option(metavar=metavar, help=help, show_default=False, **more)
 
 
+Data = Annotated[
+    str | None, _text("PATH|NAME", "Labelled images. Default: the embedded MNIST sample.")
+]
+TestData = Annotated[str | None, _text("PATH", "Test images.")]
+ValidationData = Annotated[str | None, _text("PATH", "Validation images.")]
+Seed = Annotated[int | None, _text("N", "Default: 0.")]
+ConfigFile = Annotated[Path | None, _text("FILE", "Settings, in TOML.")]
+Assignments = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="One of `nearfab settings`. Repeatable."),
+]
 Out = Annotated[Path, Option(metavar="DIR", help="The run folder.")]
 Port = Annotated[str | None, _text("PORT", "A real board's serial port. Default: simulate one.")]
 Level = Annotated[Literal["rtl", "bitstream"], Option(help="What a simulated board is made from.")]
@@ -52,11 +63,9 @@ Level = Annotated[Literal["rtl", "bitstream"], Option(help="What a simulated boa
 
 def _stage_command(name: str) -> Callable[..., None]:
     def command(
-        data: Annotated[
-            str | None, _text("PATH|NAME", "Labelled images. Default: the embedded MNIST sample.")
-        ] = None,
-        test_data: Annotated[str | None, _text("PATH", "Test images.")] = None,
-        validation_data: Annotated[str | None, _text("PATH", "Validation images.")] = None,
+        data: Data = None,
+        test_data: TestData = None,
+        validation_data: ValidationData = None,
         model: Annotated[
             str | None,
             _text(
@@ -69,12 +78,9 @@ def _stage_command(name: str) -> Callable[..., None]:
             str | None, _text("NAME|FILE", "See `nearfab boards`. Default: icebreaker.")
         ] = None,
         out: Out = DEFAULT_OUT,
-        seed: Annotated[int | None, _text("N", "Default: 0.")] = None,
-        config: Annotated[Path | None, _text("FILE", "Settings, in TOML.")] = None,
-        assignments: Annotated[
-            list[str] | None,
-            Option("--set", metavar="KEY=VALUE", help="One of `nearfab settings`. Repeatable."),
-        ] = None,
+        seed: Seed = None,
+        config: ConfigFile = None,
+        assignments: Assignments = None,
         port: Port = None,
         level: Level = "rtl",
         rebuild: Annotated[
@@ -163,6 +169,56 @@ def _warn_before_deploying(out: Path) -> None:
     from nearfab.stages.pipeline import PIPELINE
 
     _warn(deployment_warnings(out, PIPELINE))
+
+
+@app.command(rich_help_panel="Runs")
+def explore(
+    data: Data = None,
+    test_data: TestData = None,
+    validation_data: ValidationData = None,
+    board: Annotated[
+        list[str] | None, _text("NAME|FILE", "Repeatable. Default: icebreaker.")
+    ] = None,
+    out: Annotated[Path, Option(metavar="DIR", help="The sweep's folder.")] = Path("build/explore"),
+    trials: Annotated[int | None, _text("N", "Designs to quantize. Default: 12.", min=1)] = None,
+    scheduler: Annotated[
+        str | None, _text("ADDRESS", "A Dask scheduler. Default: use this machine.")
+    ] = None,
+    workers: Annotated[
+        int | None, _text("N", "On this machine. Default: as cores and memory allow.", min=1)
+    ] = None,
+    seed: Seed = None,
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+) -> None:
+    """Try many designs, and show accuracy against frames/s."""
+    from nearfab.explore.sweep import explore
+    from nearfab.report.sweep_page import SWEEP_PAGE
+    from nearfab.runner.overrides import parse_assignment
+    from nearfab.runner.request import Options
+    from nearfab.terminal import show_sweep, watching
+
+    options = Options(
+        test_data=test_data,
+        validation_data=validation_data,
+        seed=seed,
+        config=config,
+        settings=dict(map(parse_assignment, assignments or ())),
+    )
+    with watching():
+        sweep = explore(data, board or (), out, options, trials, scheduler, workers)
+    show_sweep(sweep, out / SWEEP_PAGE)
+
+
+@app.command(rich_help_panel="Runs")
+def compare(
+    runs: Annotated[list[Path], Argument(metavar="RUN RUN...", help="Run folders.")],
+) -> None:
+    """Put runs side by side, and test each one's accuracy against the first's."""
+    from nearfab.explore.compare import compare
+    from nearfab.terminal import show_table
+
+    show_table(["", *map(str, runs)], compare(runs), right=len(runs))
 
 
 @app.command(rich_help_panel="Runs")

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -155,7 +156,9 @@ def show_table(headings: Sequence[str], rows: Sequence[Sequence[object]], right:
     table = Table(box=box.SIMPLE_HEAD if console.is_terminal else None, pad_edge=False)
     for index, heading in enumerate(headings):
         numeric = index >= len(headings) - right
-        table.add_column(heading, justify="right" if numeric else "left", overflow="fold")
+        table.add_column(
+            printable(heading), justify="right" if numeric else "left", overflow="fold"
+        )
     for row in rows:
         table.add_row(*map(printable, row))
     console.print(table)
@@ -188,6 +191,27 @@ def show_summary(report: Report, files: dict[str, Path | None]) -> None:
     for name, text in (*_headlines(report), *files.items()):
         if text:
             console.print(printable(f"{name:11}{text}"), soft_wrap=True)
+
+
+def show_sweep(sweep: dict[str, Any], page: Path) -> None:
+    rows = [
+        [
+            *(trial["folder"], trial["board"], trial["style"], "yes" * trial["on_front"]),
+            *(f"{trial[name]:.2%}" for name in ("validation_accuracy", "accuracy")),
+            figures.significant(trial["frames_per_second"]),
+            f"{trial['luts']:,}",
+        ]
+        for trial in sweep["trials"]
+    ]
+    console = console_on(sys.stdout)
+    console.print()
+    numbers = ["Validation", "Test", "Frames/s (planned)", "LUTs"]
+    show_table(["Trial", "Board", "Style", "On the front", *numbers], rows, len(numbers))
+    if sweep["failed"]:
+        console.print(f"Failed     {len(sweep['failed'])}; the page says why")
+    console.print(printable(f"Page       {page.resolve()}"), soft_wrap=True)
+    next_step = f"nearfab run --out {shlex.quote(str(page.parent))}/TRIAL"
+    console.print(printable(f"Next       {next_step}"), soft_wrap=True)
 
 
 def cell(value: float | None, style: str) -> str:

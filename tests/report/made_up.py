@@ -11,9 +11,11 @@ from nearfab.core.board import load_board
 from nearfab.core.onnx import write_onnx
 from nearfab.core.preparation import Preparation
 from nearfab.core.settings import Settings
+from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.data import LoadedDataset
 from nearfab.estimate import estimate
 from nearfab.estimate.explain import explain
+from nearfab.report.figures import add_derived_figures
 from tests.synthetic import make_dataset
 
 STAGES = ("estimate", "train", "freeze", "quantize", "compile", "bitstream", "device-test")
@@ -27,6 +29,19 @@ def design():
     found = estimate(make_dataset(), chip, settings.estimate, 0)
     network = sketch(found.chosen.network, 4, 8)
     return found, network, find_plan(network, chip, settings.firmware)
+
+
+def with_shared_engine(folder):
+    _, network, _ = design()
+    plan = find_plan(network, load_board("icebreaker").chip, FirmwareSettings(style="shared"))
+    paths = folder / "report.json", folder / ".nearfab" / "detail.json"
+    report, detail = (json.loads(path.read_text()) for path in paths)
+    report["firmware"] |= {"style": "shared", "style_reason": plan.reason}
+    report["firmware"] |= {"interval_cycles": plan.interval_cycles, "multipliers": plan.multipliers}
+    detail["compile"]["layers"] = [vars(layer) for layer in plan.layers]
+    for path, content in zip(paths, (report, detail), strict=True):
+        path.write_text(json.dumps(content))
+    return plan
 
 
 def make_run(folder, classes=2, last="device-test", failure=None, shape=(8, 8, 1), epochs=12):
@@ -82,8 +97,10 @@ def make_run(folder, classes=2, last="device-test", failure=None, shape=(8, 8, 1
             "device": "CPU",
         }
         | {"accuracy": 0.9 + at / 1000, "images": len(labels)}
+        | ({"mismatches": 0} if name in ("compile", "device-test") else {})
         for at, name in enumerate(done)
     }
+    stages.get("bitstream", {}).pop("accuracy", None)
     if failure:
         done, stages[last] = done[:-1], {"passed": False, "seconds": 1, "message": failure}
     sections = {
@@ -100,6 +117,7 @@ def make_run(folder, classes=2, last="device-test", failure=None, shape=(8, 8, 1
         "stages": stages,
         "data": dataset.detail,
     } | {name: section for name, section in sections.items() if SECTIONS[name] in done}
+    add_derived_figures(report)
     (folder / "report.json").write_text(json.dumps(report))
     kept = {name: entry for name, entry in detail.items() if name in done}
     (folder / ".nearfab" / "detail.json").write_text(json.dumps(kept))

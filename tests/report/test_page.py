@@ -1,13 +1,16 @@
 import json
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nearfab.report.chart import axis
+from nearfab.report.figures import add_derived_figures
 from nearfab.report.page import write_report
+from nearfab.terminal import show_summary
 from tests.report.browser import open_tab
-from tests.report.made_up import AWKWARD, STAGES, design, make_run
+from tests.report.made_up import AWKWARD, STAGES, design, make_run, with_shared_engine
 
 DESKTOP, PHONE = 1280, 360
 in_chromium = pytest.mark.needs("chromium")
@@ -45,8 +48,11 @@ def test_the_page_has_its_figures_and_asks_for_nothing(tab, tmp_path, classes, w
         "4,321 / 5,280",
     ):
         assert figure in tab.text("#figures")
-    for at in range(len(STAGES)):
-        assert f"90.{at}0%" in tab.text("#stages")
+    assert "latency 0.0208 ms" in tab.text("#figures")
+    assert re.findall(r"90\.(\d)0%", tab.text("#stages")) == list("0123")
+    assert tab.value("[...document.querySelectorAll('.agreement')].map(c => c.innerText)") == (
+        ["", "", "", "", "exact", "", "exact"]
+    )
     found, network, plan = design()
     assert tab.count("#estimate .chosen") == len(found.survey.levels)
     assert f"{found.survey.levels[0].units} units" in tab.text("#estimate .mark")
@@ -69,6 +75,35 @@ def test_the_confusion_matrix_has_true_classes_down_and_names_stay_text(tab, tmp
     assert tab.value(cells) == ["8", "3", "2", "8"]
     assert tab.text(".confusion th") == tab.text(".gallery b") == tab.text("#warnings") == AWKWARD
     assert tab.value("document.images[0].alt") == f"{AWKWARD}/0.png"
+
+
+@in_chromium
+def test_uneven_classes_and_left_out_copies_are_shown(tab, tmp_path, capsys):
+    path = make_run(tmp_path, last="compile") / "report.json"
+    report = json.loads(path.read_text())
+    report["stages"]["quantize"] |= {"uneven_classes": True, "balanced_accuracy": 0.6125}
+    report["data"]["left_out_of_test"] = 1234
+    report["firmware"] = {"board": "own", "style": "shared", "luts": 4321, "planned_clock_mhz": 48}
+    report["firmware"] |= {"interval_cycles": 4_800_000, "latency_cycles": 6_000_000}
+    add_derived_figures(report)
+    path.write_text(json.dumps(report))
+    tab.open(write_report(tmp_path), DESKTOP)
+    show_summary(report, {})
+    for shown in (tab.text("main"), capsys.readouterr().out):
+        for words in ("61.25%", "1,234", "shared core", "10 frames/s", "125 ms", "4,321 LUTs"):
+            assert words in shown
+
+
+@in_chromium
+def test_a_shared_engine_shows_what_its_multipliers_wait_for(tab, tmp_path):
+    plan = with_shared_engine(make_run(tmp_path))
+    tab.open(write_report(tmp_path), PHONE)
+    assert plan.reason in tab.text("#hardware")
+    parts = [cycles for layer in plan.layers for cycles in layer.spent.values() if cycles]
+    assert tab.count(".stacked i") == len(parts)
+    last = plan.layers[-1]
+    busy = last.macs / (plan.multipliers * last.cycles)
+    assert tab.text("#hardware tr:last-child .busy") == f"{busy:.0%}"
 
 
 @in_chromium

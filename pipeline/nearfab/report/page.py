@@ -36,7 +36,7 @@ def render(folder: Path) -> str:
         mistakes = find_mistakes(dataset, detail[scored]["predictions"])
     noted = [report, report.get("data", {}), *stages.values()]
     return (
-        _environment()
+        environment()
         .get_template("page.html")
         .render(
             report,
@@ -55,8 +55,8 @@ def render(folder: Path) -> str:
 
 
 @cache
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
+def environment() -> jinja2.Environment:
+    made = jinja2.Environment(
         loader=jinja2.PackageLoader("nearfab.report"),
         autoescape=True,
         # Any stage may be missing, or may have failed before it recorded a figure.
@@ -64,13 +64,13 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {
+    made.filters |= {
         "whole": _or_blank(lambda value: f"{value:,.0f}"),
         "percent": _or_blank(lambda value, places=2: f"{value:.{places}%}"),
         "rate": _or_blank(figures.significant),
         "duration": _or_blank(_duration),
     }
-    return environment
+    return made
 
 
 def _or_blank(show: Callable[..., str]) -> Callable[..., str]:

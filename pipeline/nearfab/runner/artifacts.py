@@ -15,6 +15,9 @@ from nearfab.runner.stage import Pipeline
 def output(folder: RunFolder, name: str) -> Path:
     """An output that passed its gate, and is still as it was then."""
     record = folder.maker(name)
+    for other in () if record else folder.records():
+        if name == "hls" and (reason := other.figures.get("vitis_left_out")):
+            raise BadInput(reason)
     if not record or not folder.is_whole(record):
         raise BadInput(f"{folder.root} has no {name}; `nearfab run` makes it.")
     folder.require_unchanged(record)

@@ -35,7 +35,8 @@ def keep_last(folder: RunFolder, outputs: tuple[str, ...]) -> None:
         for name in names:
             (draft.root / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder.root / name, draft.root / name)
-        draft.save(record if names else record.model_copy(update={"files": {}}))
+        record.files = {name: record.files[name] for name in names}
+        draft.save(record)
     remembered = RememberedOptions.of(folder)
     board = remembered.parse().board
     if copy := remembered.copies.get("board"):

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from nearfab.core.atomic import write_atomically
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.runner.hashing import digest, file_digest, stamp
 from nearfab.runner.record import PRIVATE, Record
@@ -38,8 +39,11 @@ class RunFolder:
         self.logs = self.private / "logs"
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Take the folder for writing, and finish whatever a killed run left half done."""
+    def locked(self, marker: str = OPTIONS) -> Iterator[None]:
+        """Take the folder for writing, and finish whatever a killed run left half done.
+
+        A new folder that gets no private file `marker` is removed again.
+        """
         from filelock import FileLock, Timeout
 
         if self.root.exists() and not self.root.is_dir():
@@ -61,7 +65,7 @@ class RunFolder:
             finally:
                 if not (self.private / _MOVES).exists():
                     shutil.rmtree(self.private / "staging", ignore_errors=True)
-                if created and not (self.private / OPTIONS).exists():
+                if created and not (self.private / marker).exists():
                     shutil.rmtree(self.private, ignore_errors=True)
                     for path in created[1:]:
                         with suppress(OSError):
@@ -273,22 +277,3 @@ def _files(paths: Iterable[Path]) -> list[Path]:
 
 def _json(value: object) -> str:
     return json.dumps(value, default=lambda array: array.tolist()) + "\n"
-
-
-def holds(path: Path, text: str) -> bool:
-    return path.is_file() and path.read_bytes() == text.encode()
-
-
-def write_atomically(path: Path, text: str) -> None:
-    if holds(path, text):
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

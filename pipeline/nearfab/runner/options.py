@@ -43,8 +43,13 @@ class RememberedOptions(BaseModel):
     """Stages past the last command's, whose gates have new settings."""
 
     @classmethod
+    def as_stored(cls, folder: RunFolder) -> Self:
+        return cls(**folder.read(OPTIONS) or {})
+
+    @classmethod
     def of(cls, folder: RunFolder) -> Self:
-        remembered = cls(**folder.read(OPTIONS) or {})
+        """With the paths of inputs that have moved along with the folder put right."""
+        remembered = cls.as_stored(folder)
         before, remembered.root = remembered.root, str(folder.root)
 
         def moved(path: str) -> str:

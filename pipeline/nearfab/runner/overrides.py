@@ -1,7 +1,6 @@
 """Settings before they are validated: dicts nested as in a config file."""
 
 import os
-import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from nearfab.core.board import board_names
 from nearfab.core.errors import BadInput
 from nearfab.core.recipe import recipe_names
 from nearfab.core.settings.data import NAMES
+from nearfab.core.settings.section import parse_toml
 
 Tree = dict[str, Any]
 """None, as a value, puts a setting back to its default."""
@@ -24,8 +24,8 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     if not equals:
         raise BadInput(f"--set takes KEY=VALUE, such as train.epochs=10, not {text!r}.")
     try:
-        value = tomllib.loads(f"value = {word}")["value"]
-    except tomllib.TOMLDecodeError:
+        value = parse_toml(f"value = {word}")["value"]
+    except ValueError:
         return key, word or None
     # A folder may be named like a number, and anything like a date.
     kinds = str if key in PATH_SETTINGS else int | float | str | list | dict

@@ -4,12 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+from nearfab.core.atomic import holds, write_atomically
 from nearfab.core.errors import BadInput
 from nearfab.report.figures import add_derived_figures, shown_accuracy
 from nearfab.report.result import PAGE, REPORT, Result
 from nearfab.runner import upgrade
 from nearfab.runner.deployed import holder, observations
-from nearfab.runner.folder import FAILURE, FORMAT, OPTIONS, RunFolder, holds, write_atomically
+from nearfab.runner.folder import FAILURE, FORMAT, OPTIONS, RunFolder
 from nearfab.runner.options import RememberedOptions
 from nearfab.runner.overrides import flattened
 from nearfab.runner.record import Record, version

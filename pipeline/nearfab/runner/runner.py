@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 from nearfab.core.errors import BadInput, DoesNotFit, GateFailed
@@ -13,8 +14,9 @@ from nearfab.runner.execute import execute, judge_again, recording_failure
 from nearfab.runner.folder import DATASET, FAILURE, OPTIONS, RunFolder
 from nearfab.runner.kept_dataset import compare_source
 from nearfab.runner.keys import Changes, Keys
+from nearfab.runner.options import RememberedOptions
 from nearfab.runner.record import Record, version
-from nearfab.runner.request import Data, Options, Request, resolve
+from nearfab.runner.request import Data, Options, Request, as_remembered, resolve
 from nearfab.runner.result import standing_warnings, verdict, write_report
 from nearfab.runner.run import ARCHITECTURE
 from nearfab.runner.stage import Pipeline, Replan, Stage
@@ -29,11 +31,27 @@ def run_until(
     pipeline: Pipeline, last: str | None, out: Path, data: Data, options: Options
 ) -> Result:
     """Bring every stage up to `last` up to date. None is as far as the board goes."""
+    return _run(pipeline, last, out, lambda folder: resolve(folder, data, options))
+
+
+def continue_until(pipeline: Pipeline, last: str, out: Path) -> Result:
+    """The same on another machine: from the folder's own copies, never the user's files."""
+
+    def request(folder: RunFolder) -> Request:
+        remembered = RememberedOptions.as_stored(folder)
+        return Request(as_remembered(folder, remembered), remembered)
+
+    return _run(pipeline, last, out, request)
+
+
+def _run(
+    pipeline: Pipeline, last: str | None, out: Path, request: Callable[[RunFolder], Request]
+) -> Result:
     folder = RunFolder(out)
     with folder.locked(), tempfile.TemporaryFile() as noise, output_to(noise):
         if upgrade.is_foreign(folder):
             upgrade.take_over(folder, pipeline)
-        runner = Runner(pipeline, resolve(folder, data, options), last)
+        runner = Runner(pipeline, request(folder), last)
         runner.check()
         return runner.execute()
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from typing import Any
 
 from nearfab.core import progress
 from nearfab.core.errors import BadInput, GateFailed
@@ -12,7 +13,9 @@ log = logging.getLogger(__name__)
 
 _SIMULATED_IMAGES = 100
 # The device and the compile stage average the interval over different frames.
-_COUNTER_TOLERANCE = 0.01
+# For the shared engine, compile also has ideal memories where the device has real controllers.
+_COUNTER_TOLERANCE = {"streaming": 0.01, "shared": 0.05}
+_COUNTED_FRAMES = {"streaming": 8, "shared": 1}
 
 
 def _check(run: Run) -> None:
@@ -36,6 +39,25 @@ def _what_runs(run: Run) -> str:
     return "the simulated netlist (as synthesised, before routing)"
 
 
+def _compiled(run: Run) -> dict[str, Any]:
+    record = run.record("compile")
+    assert record is not None
+    return record.sections["firmware"]
+
+
+def _style(run: Run) -> str:
+    return _compiled(run).get("style", "streaming")
+
+
+def _simulated_images(run: Run) -> int:
+    from nearfab.sim.core import affordable_images
+
+    firmware = _compiled(run)
+    count = affordable_images(_SIMULATED_IMAGES, firmware["interval_cycles"], firmware["luts"])
+    is_slow = run.level == "bitstream" and _style(run) == "shared"
+    return max(count // 10, 1) if is_slow else count
+
+
 def _gate(job: Job) -> None:
     from nearfab.board.driver import DeviceError
     from nearfab.core import reference
@@ -44,7 +66,7 @@ def _gate(job: Job) -> None:
     from nearfab.stages.gates import check_images, mismatches
 
     run, settings = job.run, job.run.settings.device
-    count = settings.images or (None if run.port else _SIMULATED_IMAGES)
+    count = settings.images or (None if run.port else _simulated_images(run))
     images, indices = check_images(run.dataset.test, count)
     section = job.sections["device"] = {"simulated": not run.port}
     section |= {"level": "board" if run.port else run.level, "subject": _what_runs(run)}
@@ -57,7 +79,7 @@ def _gate(job: Job) -> None:
             start = device.pipe.now()
             logits = device.logits(images, advance)
             rate = len(images) / (device.pipe.now() - start)
-            counters = vars(device.counters())
+            counters = vars(device.counters(_COUNTED_FRAMES[_style(run)]))
     except DeviceError as error:
         raise GateFailed(str(error)) from None
 
@@ -88,11 +110,9 @@ def _gate(job: Job) -> None:
 
 
 def _compare_counters(run: Run, counters: dict[str, int]) -> None:
-    record = run.record("compile")
-    assert record is not None
     for name, measured in counters.items():
-        reported = record.sections["firmware"][name]
-        if not math.isclose(measured, reported, rel_tol=_COUNTER_TOLERANCE):
+        reported = _compiled(run)[name]
+        if not math.isclose(measured, reported, rel_tol=_COUNTER_TOLERANCE[_style(run)]):
             raise GateFailed(
                 f"The device counts {name} = {measured:,}, but compile measured {reported:,}. "
                 "No setting causes this: please report it, with quantized.onnx."

@@ -12,14 +12,21 @@ _ECP5_RAM_MHZ = 139
 
 
 def known_faults(folder: RunFolder, record: Record) -> list[str]:
-    is_ours = "bitstream/device.json" in record.files
-    if record.made_by != "0.2.0" or not is_ours or not folder.is_whole(record):
+    if record.made_by != "0.2.0" or not folder.is_whole(record):
         return []
-    return [
-        f"The bitstream from 0.2.0 is unsafe: {reason}. To build a safe one from the same "
-        "core, delete the bitstream folder and run `nearfab bitstream`."
-        for reason in _bitstream_faults(folder, record)
-    ]
+    if "bitstream/device.json" in record.files:
+        return [
+            f"The bitstream from 0.2.0 is unsafe: {reason}. To build a safe one from the same "
+            "core, delete the bitstream folder and run `nearfab bitstream`."
+            for reason in _bitstream_faults(folder, record)
+        ]
+    warned = record.sections.get("data", {}).get("warnings", ())
+    if any("also training images" in warning for warning in warned):
+        return [
+            "The test accuracy from 0.2.0 reads too high, since its test split holds copies of "
+            "training images. --rebuild leaves them out."
+        ]
+    return []
 
 
 def _bitstream_faults(folder: RunFolder, record: Record) -> Iterator[str]:
