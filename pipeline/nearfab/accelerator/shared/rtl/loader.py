@@ -49,8 +49,10 @@ class Loader(wiring.Component):
             self.streamed.ready.eq(wants_word & is_streamed),
         ]
         word = Signal(spec.word_bits, reset_less=True)
+        # A register of its own steers the words, so that their load stays off the handshake.
+        is_resident = Signal(init=1)
         with m.If(wants_word):
-            m.d.sync += word.eq(Mux(is_streamed, self.streamed.payload, self.resident.payload))
+            m.d.sync += word.eq(Mux(is_resident, self.resident.payload, self.streamed.payload))
 
         header = spec.header(word[: spec.header.size])
         kind, tap = Signal(2, reset_less=True), Signal(spec.tap, reset_less=True)
@@ -73,7 +75,7 @@ class Loader(wiring.Component):
         with m.If(decoding):
             m.d.sync += [kind.eq(header.kind), tap.eq(header.tap), planes.eq(header.planes)]
             m.d.sync += [is_streamed.eq(header.streamed), needs_word.eq(header.kind != Run.ZERO)]
-            m.d.sync += plane.eq(0)
+            m.d.sync += [is_resident.eq(~header.streamed), plane.eq(0)]
         with m.Elif(step):
             m.d.sync += plane.eq(Mux(last_plane, 0, plane + 1))
             with m.If(kind == Run.DIAGONAL):
