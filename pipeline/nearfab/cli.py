@@ -250,7 +250,7 @@ def flash(
         Literal["ram", "flash"] | None, Option(help="Default: RAM, where the board allows it.")
     ] = None,
 ) -> None:
-    """Load a run's bitstream onto the board that is plugged in."""
+    """Load a run's bitstream, and any weights.bin, onto the board that is plugged in."""
     from nearfab.runner.artifacts import bitstream
     from nearfab.terminal import watching
     from nearfab.toolchain.flash import flash

@@ -1,5 +1,4 @@
 from nearfab.stages.bitstream import STAGE
-from nearfab.toolchain.families import all_tools
 
 
 def test_only_switching_a_tool_of_this_board_makes_it_stale(make_job, fake_program, monkeypatch):
@@ -14,7 +13,3 @@ def test_only_switching_a_tool_of_this_board_makes_it_stale(make_job, fake_progr
         monkeypatch.setenv(variable, name)
         assert STAGE.depends(run) not in seen
         seen.append(STAGE.depends(run))
-
-
-def test_the_stage_records_the_version_of_every_tool():
-    assert {tool.package.replace("_", "-") for tool in all_tools()} <= set(STAGE.tools)

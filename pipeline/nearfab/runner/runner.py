@@ -287,7 +287,8 @@ class Runner:
 
 
 def _versions(stage: Stage) -> dict[str, str]:
-    return {name: version(name) for name in ("nearfab", *stage.tools)}
+    tools = stage.tools() if callable(stage.tools) else stage.tools
+    return {name: version(name) for name in ("nearfab", *tools)}
 
 
 def _tell(stage: Stage, record: Record, how: str) -> None:

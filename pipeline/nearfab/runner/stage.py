@@ -80,7 +80,7 @@ class Stage:
     That refuses a command which asks for this stage, and is a warning for one that stops earlier.
     No stage's outputs exist yet.
     """
-    tools: tuple[str, ...] = ()
+    tools: tuple[str, ...] | Callable[[], tuple[str, ...]] = ()
     """The Python distributions that make the result, besides nearfab. --rebuild heeds them."""
     gate_settings: tuple[str, ...] = ()
     """Settings that `gate` reads and no stage's `build` does. Changing one reruns the gate alone.
