@@ -172,8 +172,9 @@ def test_a_pool_that_skips_an_edge_costs_capacity(easy):
 
 
 def test_a_small_mark_gets_a_global_max():
-    found = run(dataset_of(specks, 120, 2, size=(40, 56)))
+    found = run(dataset_of(specks, 120, 2, size=(48, 56)))
     assert found.survey.sees_a_mark and describe(found.recipe).endswith("global max, dense")
+    assert [conv.stride for conv in found.chosen.network.convs[:-1]] == [(1, 1), (1, 1)]
 
 
 @pytest.mark.parametrize("shape", [(16, 16, 3), (17, 90, 1), (112, 148, 3), (16, 2000, 1)])

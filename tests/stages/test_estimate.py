@@ -23,7 +23,7 @@ def test_it_writes_a_recipe_and_explains_it(make_job, strategy):
     assert bool(detail["levels"][0]["votes"]) == (strategy == "paper")
 
 
-@pytest.mark.parametrize(("settings", "units"), [({}, 256), ({"max_weights": 100}, 4)])
+@pytest.mark.parametrize(("settings", "units"), [({}, 2048), ({"max_weights": 100}, 4)])
 def test_the_gate_fails_a_network_that_is_too_large(make_job, settings, units):
     job = make_job({"estimate": settings})
     Recipe(layers=(Conv(units=units), Conv(units=units), Dense())).save(job.out / OUTPUT)

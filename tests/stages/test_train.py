@@ -107,14 +107,14 @@ def test_tuning_shrinks_a_network_that_fits(job_for):
 
 
 def test_a_recipe_beyond_the_board_gets_the_nearest_that_fits(job_for):
-    job = job_for([Conv(units=64), ResponseNorm(), Dense(units=256), Dense()])
+    job = job_for([Conv(units=64), ResponseNorm(), Dense(units=8192), Dense()])
     assert not hardware_gate.fits(job.run, job.run.recipe)
     assert "fits without its lrn layers and with" in hardware_gate.nearest_recipe(job.run)
 
 
 def test_a_recipe_past_the_limit_is_refused_before_training(job_for):
     with pytest.raises(BadInput, match="past the limit"):
-        train.check(job_for([Dense(units=10**8), Dense()]).run)
+        train.check(job_for([Dense(units=10**5), Dense(units=10**5), Dense()]).run)
 
 
 def test_changing_a_bit_width_does_not_retrain(job_for):

@@ -38,10 +38,22 @@ class Budget:
     firmware: FirmwareSettings | None = None
     """Limits on the hardware, without a rate."""
 
+    @property
+    def most_weights(self) -> float:
+        """A first cut. Only a streaming core must hold every weight on the chip."""
+        on_chip = self.firmware is not None and self.firmware.style == "streaming"
+        room = most_weight_bits(self.chip) / self.weight_bits if on_chip else math.inf
+        return min(self.weights, room)
+
     def plan(self, network: Network) -> Plan:
         """The fastest firmware for an untrained network. Raises DoesNotFit."""
         typical = sketch(network, self.weight_bits, self.activation_bits)
         return find_plan(typical, self.chip, self.firmware)
+
+    @property
+    def is_given(self) -> bool:
+        """Whether anyone set a limit."""
+        return bool(self.frames_per_second) or min(self.weights, self.macs) < math.inf
 
     def allows(self, candidate: "Candidate") -> bool:
         return (
@@ -137,9 +149,9 @@ class Chooser:
 
     def _ladders(self, rate: float) -> Iterator[Array]:
         space, budget, chip = self._space, self._budget, self._budget.chip
-        bits, peak = most_weight_bits(chip), most_macs_per_second(chip)
+        peak = most_macs_per_second(chip)
         (allowed,) = np.nonzero(
-            (space.weights <= min(budget.weights, bits / budget.weight_bits))
+            (space.weights <= budget.most_weights)
             & (space.macs <= min(budget.macs, peak / rate if rate else math.inf))
         )
         for price in _WEIGHT_PRICES:

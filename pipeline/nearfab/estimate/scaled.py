@@ -1,13 +1,16 @@
 """The default strategy: false neighbours shape the network, and false labels size it."""
 
+import itertools
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from statistics import fmean
 
 from nearfab.core.errors import DoesNotFit
+from nearfab.core.neighbours import reduction
 from nearfab.core.network import Shape
+from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.estimate.budget import Budget, Candidate, Chooser, costed, usual_rate
 from nearfab.estimate.pilots import Pilot, corrected
 from nearfab.estimate.skeletons import global_pool
@@ -18,6 +21,7 @@ NOISE = 0.0005
 """Accuracy that may be given up: about what two trainings of a very accurate network differ by."""
 _DECAY = 0.4
 _WEIGHTS_FOR_AN_IMAGE, _WEIGHTS_FOR_NONE = 20, 20_000
+_CAMERA_RATE, _MACS_FOR_A_WEIGHT = 30, 100
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,12 @@ class Task:
     images: int
     """For training."""
 
+    @property
+    def has_photos(self) -> bool:
+        """Whether the images are a few large scenes."""
+        scenes = global_pool(self.shape, self.survey, self.images) == "average"
+        return scenes and reduction(self.shape) != (1, 1)
+
 
 def scaled_candidates(
     task: Task, budget: Budget, goals: Budget | None = None, pilot: Pilot | None = None
@@ -37,22 +47,32 @@ def scaled_candidates(
     Without a budget, the choice gets smaller if it would miss the `goals` of later stages, or if
     a `pilot` shows that its size is wasted.
     """
-    space = partial(design_space, task.shape, task.classes, task.survey)
-    if pool := global_pool(task.shape, task.survey, task.images):
-        with suppress(DoesNotFit):  # A tight budget may still hold a network with another head.
-            return _ranked(space(pool), task, budget, goals, pilot)
-    return _ranked(space(), task, budget, goals, pilot)
+    space = cache(partial(design_space, task.shape, task.classes, task.survey))
+    pool = global_pool(task.shape, task.survey, task.images)
+    # Filling a shared engine would trade the speed of small images for very little accuracy.
+    streaming = replace(budget, firmware=FirmwareSettings(style="streaming"))
+    budgets = [budget] if budget.is_given or task.has_photos else [streaming, budget]
+    # A tight budget may still hold a network with another head.
+    *preferred, last = itertools.product(dict.fromkeys([pool, None]), budgets)
+    for head, limits in preferred:
+        with suppress(DoesNotFit):
+            return _ranked(space(head), task, limits, goals, pilot)
+    return _ranked(space(last[0]), task, last[1], goals, pilot)
 
 
 def _ranked(
     space: Space, task: Task, budget: Budget, goals: Budget | None, pilot: Pilot | None
 ) -> list[Candidate]:
     survey, shape, classes, images = task.survey, task.shape, task.classes, task.images
-    given = budget.frames_per_second or min(budget.weights, budget.macs) < math.inf
+    given = budget.is_given
     paced = not budget.frames_per_second and budget.macs == math.inf
     rate = usual_rate(shape, budget.chip) if paced else budget.frames_per_second
     learnable = max(_WEIGHTS_FOR_NONE + _WEIGHTS_FOR_AN_IMAGE * images, 2 * space.weights.min())
     budget = replace(budget, weights=min(budget.weights, learnable))
+    if paced and task.has_photos:
+        # Photos come at a camera's rate. What limits the work is how few there are to learn from.
+        rate = min(rate, _CAMERA_RATE)
+        budget = replace(budget, macs=max(_MACS_FOR_A_WEIGHT * learnable, 2 * space.macs.min()))
     chooser = Chooser(space, shape, classes, budget)
 
     law = _ErrorLaw(survey.difficulty, classes)

@@ -15,6 +15,7 @@ from nearfab.estimate.survey import Survey, pool_size
 
 _MOST_HEAD_POSITIONS, _LONGEST_STRIDE = 16, 4
 _FEW_IMAGES, _HARD, _POSITION_MATTERS = 5_000, 0.4, 0.1
+_PLAIN_MARK = 0.2
 _LEAST_POOLED_POSITIONS = 16
 """A global pool over fewer leaves each unit tied to a place in the image."""
 
@@ -48,6 +49,9 @@ def global_pool(shape: Shape, survey: Survey, images: int) -> PoolKind | None:
 
 
 def skeletons(shape: Shape, survey: Survey, pool: PoolKind | None = None) -> Iterator[Skeleton]:
+    if pool == "max" and survey.difficulty < _PLAIN_MARK:
+        yield _mark_detector(shape)
+        return
     surveyed = len(survey.levels)
     heads: tuple[Head, ...] = ("global",) if pool else ("flat", "pooled", "global")
     # Extra convs are cheapest on the smallest map that still has room for them.
@@ -61,6 +65,15 @@ def skeletons(shape: Shape, survey: Survey, pool: PoolKind | None = None) -> Ite
             padded = [leading <= at < len(convs) - trailing for at in range(len(convs))]
             if skeleton := _lay_out(shape, survey, convs, padded, head, pool):
                 yield skeleton
+
+
+def _mark_detector(shape: Shape) -> Skeleton:
+    """Units that see little more than the mark, at full size, cannot learn backgrounds by heart."""
+    conv, pool = Conv(), Pool()
+    first = conv.window(shape).positions(*shape[:2])
+    second = conv.window(shape).positions(*pool.window(shape).positions(*first))
+    steps = conv, pool, conv, Pool(size="global")
+    return Skeleton(steps, (0, 1), (math.prod(first), math.prod(second), 1), "global", 0)
 
 
 def _lay_out(
@@ -95,6 +108,9 @@ def _lay_out(
                 return None
             add(Pool(size=pool_size(size)))
         mask = survey.levels[min(level, len(survey.levels) - 1)].mask
+        if at == 0 and pool == "average":
+            # On photos, windows that just overlap do as well, and leave work for more units.
+            mask = (2, 2) if min(stride) > 1 else mask
         add(_conv(mask, (1, 1) if at else stride, same, size))
         positions.append(math.prod(size))
     if head != "flat" and pool_size(size) == (1, 1):

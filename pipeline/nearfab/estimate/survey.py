@@ -55,6 +55,7 @@ class Survey:
     def difficulty(self) -> float:
         """From 0, where neighbours share their class, to 1, where they do so only by chance."""
         least = min(*self.false_labels, self.false_labels_anywhere)
+        least = self.false_labels_at_peaks if self.sees_a_mark else least
         return min(least / self.chance, 1) if self.chance else 0
 
     @property
