@@ -6,6 +6,7 @@ import pytest
 from nearfab.core.dataset import Dataset, Split
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.recipe import Conv, Dense, Pool, Recipe, ResponseNorm, load_recipe
+from nearfab.core.settings import Settings
 from nearfab.nn import augmentation
 from nearfab.stages import hardware_gate, train
 from tests.scenes import dataset_of, spectra, strokes
@@ -107,7 +108,8 @@ def test_tuning_shrinks_a_network_that_fits(job_for):
 
 
 def test_a_recipe_beyond_the_board_gets_the_nearest_that_fits(job_for):
-    job = job_for([Conv(units=64), ResponseNorm(), Dense(units=8192), Dense()])
+    job = job_for([Conv(units=64), ResponseNorm(), Dense(units=256), Dense()])
+    job.run.settings = Settings.parse({"firmware": {"style": "streaming"}}, "test")
     assert not hardware_gate.fits(job.run, job.run.recipe)
     assert "fits without its lrn layers and with" in hardware_gate.nearest_recipe(job.run)
 

@@ -62,7 +62,8 @@ class TrainSettings(Method):
     """Retrain up to this many times, growing, shrinking or regularising as the diagnosis says."""
 
     scaling: Literal["raw", "0..1", "-1..1", "imagenet", "caffe"] | None = None
-    """What a trained model given with --model expects of its pixels. Default: "raw", 0 to 255."""
+    """What a trained model given with --model expects. Default: the data's own values, or an int8
+    model's input range."""
     scaling_mean: float | tuple[float, ...] = 0.0
     """Subtracted after `scaling`: one number, or one for each channel."""
     scaling_std: PositiveFloat | tuple[PositiveFloat, ...] = 1.0
