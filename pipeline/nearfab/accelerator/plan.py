@@ -85,9 +85,11 @@ class Plan(ABC):
             logit_exponent=logits.exponent,
         )
 
+    def verilog(self) -> str:
+        return verilog.convert(self.core(), name=CORE_MODULE, emit_src=False)
+
     def write(self, folder: Path) -> None:
         """Puts the Verilog in `folder`, with the description of its ports."""
         folder.mkdir(parents=True, exist_ok=True)
-        text = verilog.convert(self.core(), name=CORE_MODULE, emit_src=False)
-        (folder / CORE_VERILOG).write_text(text)
+        (folder / CORE_VERILOG).write_text(self.verilog())
         (folder / CORE_PORTS).write_text(self.ports.model_dump_json(indent=2, exclude_none=True))

@@ -65,9 +65,10 @@ def test_one_engine_runs_other_networks_and_streams_what_is_not_resident(tmp_pat
 
 
 @pytest.mark.needs("iverilog")
-def test_the_test_bench_feeds_the_program(tmp_path):
+@pytest.mark.parametrize("chip", [ICEBREAKER, ULX3S], ids=["SPRAM", "block RAM"])
+def test_the_test_bench_feeds_the_program(tmp_path, chip):
     network = random_network(3)
-    written(network, ICEBREAKER, 4, 4, tmp_path)
+    written(network, chip, 4, 4, tmp_path)
     images = random_images(network.input_shape, 4)[2:]
     write_test_bench(tmp_path, images, reference.logits(network, images))
     command = "iverilog -o testbench *.v && vvp testbench"

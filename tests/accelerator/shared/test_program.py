@@ -94,6 +94,16 @@ def test_maps_larger_than_the_memory_run_in_bands():
     assert max(each.lines for each in plan.passes if each.layer == "conv1") < 30
 
 
+@pytest.mark.parametrize("bands", [1, 2, 4])
+def test_padding_wider_than_the_kernel(monkeypatch, bands):
+    conv = {"type": "conv", "units": 3, "kernel": 1, "padding": 3}
+    network = sketched(
+        [{**conv, "padding": 0}, conv, {**conv, "kernel": 2, "padding": 0}], (3, 4, 1)
+    )
+    monkeypatch.setattr(schedule, "band_options", lambda work: [(3, bands)])
+    check(planned(network))
+
+
 def test_sums_longer_than_the_cache_run_in_parts():
     network = sketched([{"type": "conv", "units": 5, "kernel": (3, 4)}], (4, 5, 90))
     plan = planned(network, chip=load_board("icebreaker").chip)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,10 @@ from nearfab.accelerator.shared.rtl.core import SharedCore
 from nearfab.accelerator.shared.spec import EngineSpec
 from nearfab.core.ports import RESIDENT_PROGRAM, STREAMED_PROGRAM, CorePorts, ProgramPorts
 from nearfab.core.settings.section import Section, Stored
+
+_CLEARED_RAM = re.compile(
+    r"  initial begin\n(?: +(?P<name>\S+ ?)\[(?P<last>\d+)\] = \d+'h0+;\n){512,}  end\n"
+)
 
 
 class ArraySize(Section):
@@ -57,6 +62,17 @@ class SharedPlan(Plan):
             int.from_bytes(program[at : at + size], "little") for at in range(0, len(program), size)
         ]
         return SharedCore(self.spec, self.ports, words)
+
+    def verilog(self) -> str:
+        """Amaranth clears a RAM a word to a line, which takes Yosys a minute to read. The engine
+        needs no clearing, except that a simulator's unknown times a zero weight is unknown."""
+
+        def as_loop(found: re.Match[str]) -> str:
+            loop = f"for (at = 0; at <= {found['last']}; at = at + 1) {found['name']}[at] = 0;"
+            block = f"initial begin : clear{found.start()} integer at; {loop} end"
+            return f"`ifndef SYNTHESIS\n  {block}\n`endif\n"
+
+        return _CLEARED_RAM.sub(as_loop, super().verilog())
 
     def write(self, folder: Path) -> None:
         super().write(folder)
