@@ -1,12 +1,14 @@
 """The manual's Python examples. tests/test_pipeline.py runs those that need a whole run."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from nearfab.accelerator.sketch import sketch
+from nearfab.board.driver import Device
 from nearfab.core.onnx import write_onnx
 from nearfab.core.recipe import Dense, Pool, Recipe
 from nearfab.runner import artifacts
@@ -58,6 +60,8 @@ def test_the_estimator_page(monkeypatch, tiny_dataset):
 def test_the_deployment_page(tmp_path, monkeypatch):
     folder, board = artifacts.bitstream(unpack_0_2_0(tmp_path))
     monkeypatch.chdir(folder)
+    # A simulation on a busy machine is slow by the wall clock.
+    monkeypatch.setattr(Device, "open", partial(Device.open, timeout=60))
     with serve(folder, board) as port:
         code = examples("docs/deployment.md").replace("/dev/ttyUSB1", port)
         assert len(run(code, images=np.zeros((2, 8, 8, 1), np.uint8))["classes"]) == 2

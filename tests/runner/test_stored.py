@@ -61,6 +61,16 @@ def test_new_settings_start_from_the_files_of_0_2_0_and_leave_its_bitstream_at_h
     assert artifacts_in(old) == before
 
 
+def test_misleading_results_of_0_2_0_are_named(old):
+    folder = RunFolder(old)
+    data, train = folder.record("data"), folder.record("train")
+    assert known_faults(folder, data) == known_faults(folder, train) == []
+    data.sections["data"]["warnings"] = ["Test images that are also training images flatter it."]
+    train.figures |= {"accuracy": 0.9, "images": 100}
+    assert "reads too high" in known_faults(folder, data)[0]
+    assert "nearest neighbours" in known_faults(folder, train)[0]
+
+
 ULX3S = 'SITE "G2"; SITE "M1";'
 
 

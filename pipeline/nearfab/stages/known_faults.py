@@ -9,6 +9,7 @@ from nearfab.runner.record import Record
 # How much longer than nextpnr says an iCE40 path can be: overall, and through a DSP's output.
 _ICE40_SLOWDOWN, _ICE40_DSP_NS = 1.04, 2.0
 _ECP5_RAM_MHZ = 139
+_TRAILING, _LEAST_IMAGES = 0.03, 100
 
 
 def known_faults(folder: RunFolder, record: Record) -> list[str]:
@@ -26,7 +27,19 @@ def known_faults(folder: RunFolder, record: Record) -> list[str]:
             "The test accuracy from 0.2.0 reads too high, since its test split holds copies of "
             "training images. --rebuild leaves them out."
         ]
+    if record.stage == "train" and _trails_nearest_neighbours(folder, record):
+        return [
+            "The model from 0.2.0 is less accurate than nearest neighbours, probably because its "
+            "augmentation changed labels. Train it again with --rebuild."
+        ]
     return []
+
+
+def _trails_nearest_neighbours(folder: RunFolder, trained: Record) -> bool:
+    estimated = folder.record("estimate")
+    if not estimated or trained.figures["images"] < _LEAST_IMAGES:
+        return False
+    return trained.figures["accuracy"] < estimated.figures["accuracy"] - _TRAILING
 
 
 def _bitstream_faults(folder: RunFolder, record: Record) -> Iterator[str]:
