@@ -7,27 +7,22 @@ from pathlib import Path
 from tests.hardware.fake_core import PLAIN
 
 CHIP_DATABASE = "/usr/share/fpga-icestorm/chipdb/chipdb-5k.txt"
-_SLOW_DSP = """
-module nearfab_core(input clk, rst, s_axis_tvalid, s_axis_tlast, m_axis_tready,
-    input [7:0] s_axis_tdata, output reg [15:0] m_axis_tdata,
-    output reg s_axis_tready, m_axis_tvalid, m_axis_tlast);
+_SLOW_PATH = """
   wire [31:0] products;
-  reg [{bits}-1:0] total;
+  (* keep *) reg [{bits}-1:0] sum;
   SB_MAC16 #(.A_REG(1), .B_REG(1), .TOP_8x8_MULT_REG(1), .BOT_8x8_MULT_REG(1), .MODE_8x8(1),
       .TOPOUTPUT_SELECT(2), .BOTOUTPUT_SELECT(2))
-    dsp(.CLK(clk), .CE(1'b1), .A({{2{{s_axis_tdata}}}}), .B(m_axis_tdata), .O(products));
-  always @(posedge clk) begin
-    total <= total + (products ^ products >> 3 ^ products >> 7 ^ products >> 11 ^ products >> 13);
-    m_axis_tdata <= total[{bits}-1 -: 16];
-    {{s_axis_tready, m_axis_tvalid, m_axis_tlast}} <= {{m_axis_tready, s_axis_tvalid, rst}};
-  end
+    dsp(.CLK(clk), .CE(1'b1), .A(total), .B(sum[{bits}-1 -: 16]), .O(products));
+  always @(posedge clk)
+    sum <= sum + (products ^ products >> 3 ^ products >> 7 ^ products >> 11 ^ products >> 13);
 endmodule
 """
 
 
 def write_slow_core(folder, bits=40):
-    """Its longest path starts at a DSP and runs through an adder of that many bits."""
-    (PLAIN.write(folder) / "core.v").write_text(_SLOW_DSP.format(bits=bits))
+    """It answers as PLAIN does. Its longest path runs from a DSP through an adder of `bits`."""
+    core = PLAIN.write(folder) / "core.v"
+    core.write_text(core.read_text().replace("endmodule", _SLOW_PATH.format(bits=bits)))
     return folder
 
 

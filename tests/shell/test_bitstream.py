@@ -105,7 +105,7 @@ def test_the_link_takes_what_the_board_file_reserves(tmp_path):
 @pytest.fixture
 def made_up_routing(monkeypatch):
     """For routers that leave no wires to time."""
-    monkeypatch.setattr(Ice40, "safe_mhz", lambda self, routed, reported: reported)
+    monkeypatch.setattr(Ice40, "finish_routing", lambda self, routed, reported: reported)
 
 
 def router_log(cells=4000, ending=""):
@@ -241,7 +241,7 @@ def test_slow_block_ram_limits_an_ecp5s_clock(tmp_path):
     family = family_of(load_board("ulx3s-25f"))
     for mode, mhz in ("NORMAL", 160), ("READBEFOREWRITE", 139.1):
         (tmp_path / "routed.config").write_text(f"enum: EBR0.DP16KD.WRITEMODE_A {mode}\n")
-        assert family.safe_mhz(tmp_path / "routed.json", 160) == pytest.approx(mhz, abs=0.01)
+        assert family.finish_routing(tmp_path / "routed.json", 160) == pytest.approx(mhz, abs=0.01)
 
 
 def test_a_design_that_overflows_is_stopped_at_once(route_with_own):

@@ -119,7 +119,7 @@ def best_routing(
                 notes.append(f"Seed {seed} did not route: {failure.complaint}")
                 attempts.use_heap_placer()
             else:
-                fmax = family.safe_mhz(folder / f"attempt-{seed}.json", reported_mhz(output))
+                fmax = family.finish_routing(folder / f"attempt-{seed}.json", reported_mhz(output))
                 if best is None or fmax > best.fmax_mhz:
                     best = Routing(seed, output, fmax)
                     for attempt in folder.glob(f"attempt-{seed}.*"):

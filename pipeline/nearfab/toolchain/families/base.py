@@ -176,10 +176,11 @@ class OpenFamily(Family):
     def tools(cls) -> tuple[Tool, ...]:
         return (*super().tools(), cls.nextpnr, cls.packer)
 
-    def safe_mhz(self, routed: Path, reported_mhz: float) -> float:
-        """nextpnr's maximum frequency, lowered for what it is known to leave out.
+    def finish_routing(self, routed: Path, reported_mhz: float) -> float:
+        """Returns nextpnr's maximum frequency, lowered for what it is known to leave out.
 
-        `routed` is the routed netlist. Beside it lie the `further_outputs`.
+        `routed` is the routed netlist, which this may first improve.
+        Beside it lie the `further_outputs`.
         """
         return reported_mhz
 

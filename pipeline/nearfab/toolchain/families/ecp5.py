@@ -168,7 +168,7 @@ class Ecp5(OpenFamily):
     def resources(self, used: Mapping[str, int]) -> Resources:
         return Resources(used["TRELLIS_COMB"], used["MULT18X18D"], used["DP16KD"])
 
-    def safe_mhz(self, routed: Path, reported_mhz: float) -> float:
+    def finish_routing(self, routed: Path, reported_mhz: float) -> float:
         slow_ram = " READBEFOREWRITE" in routed.with_suffix(".config").read_text()
         return min(reported_mhz, _READ_BEFORE_WRITE_MHZ) if slow_ram else reported_mhz
 

@@ -10,7 +10,7 @@ from amaranth import Cat, ClockSignal, Const, Instance, IOPort, Module, Signal, 
 from nearfab.core.board import MemoryName
 from nearfab.core.errors import BadInput
 from nearfab.toolchain import tools
-from nearfab.toolchain.families import ice40_timing
+from nearfab.toolchain.families import ice40_inputs, ice40_timing
 from nearfab.toolchain.families.base import ROUTED, MemoryCells, OpenFamily, Pll, Resources
 from nearfab.toolchain.families.fabric import Fabric
 
@@ -167,9 +167,10 @@ class Ice40(OpenFamily):
     def resources(self, used: Mapping[str, int]) -> Resources:
         return Resources(used["ICESTORM_LC"], used.get("ICESTORM_DSP", 0), used["ICESTORM_RAM"])
 
-    def safe_mhz(self, routed: Path, reported_mhz: float) -> float:
+    def finish_routing(self, routed: Path, reported_mhz: float) -> float:
         if self.part.device in ice40_timing.DEVICES:
-            return min(reported_mhz, ice40_timing.max_mhz(routed))
+            enough = min(reported_mhz, self.part.max_clock_mhz)
+            return min(reported_mhz, ice40_inputs.speed_up(routed, enough))
         return reported_mhz * _SHARE_OF_REPORTED_CLOCK
 
     def pack(self, folder: Path, pll: Pll, step: Const) -> None:

@@ -8,19 +8,18 @@ every design a seventh of its clock.
 Delays are in picoseconds, for the slowest silicon, from IceStorm's timings_up5k.txt.
 """
 
-import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from functools import cache
 from graphlib import TopologicalSorter
-from pathlib import Path
-from typing import Any, NamedTuple
+
+from nearfab.toolchain.families.ice40_wires import Cell, Routes, Switch, Wire, place_of
 
 DEVICES = ("up3k", "up5k")
 
 _CLOCK_JITTER = 100
 # By the LUT's physical input.
-_LUT = (1285, 1232, 1206, 875)
+LUT_DELAYS = (1285, 1232, 1206, 875)
 _LUT_SETUP = (1232, 1060, 981, 729)
 _TO_CARRY = {1: 676, 2: 610}
 _CARRY = 279
@@ -57,98 +56,60 @@ _SETUP = {"ICESTORM_RAM": 517, "ICESTORM_SPRAM": 404, "SB_IO": 203}
 # A DSP's ports. Each pair has the delay without the port's own register, and with it.
 _DSP_OUTPUT, _DSP_OPERAND, _DSP_CARRY, _DSP_CONTROL = (10840, 2120), (6504, 291), 4577, 2762
 
-Cell = dict[str, Any]
-
-
-class _Wire(NamedTuple):
-    x: int
-    y: int
-    name: str
-
-    @classmethod
-    def parse(cls, text: str) -> "_Wire":
-        x, y, name = text.split("/", 2)
-        return cls(int(x[1:]), int(y[1:]), name)
-
-    def beside(self, name: str) -> "_Wire":
-        return self._replace(name=name)
-
-
-class _Switch(NamedTuple):
-    """What drives a wire, and the tile where the two meet."""
-
-    source: _Wire
-    x: int
-    y: int
-
-
-def max_mhz(routed: Path) -> float:
-    """`routed` is nextpnr's netlist, which has the wires of each net."""
-    return 1e6 / Graph(routed).longest_path()
-
 
 class Graph:
     """The delays between the wires of a routed design."""
 
-    def __init__(self, routed: Path) -> None:
-        (module,) = json.loads(routed.read_bytes())["modules"].values()
-        self._switches: dict[_Wire, _Switch] = {}
-        self._roots: dict[int, _Wire] = {}
-        self._wires: dict[int, list[_Wire]] = {}
-        self._arcs: dict[_Wire, dict[_Wire, int]] = defaultdict(dict)
-        self._launches: dict[_Wire, int] = {}
-        self._setups: list[tuple[_Wire, int]] = []
-        for net in module["netnames"].values():
-            self._read_net(net["bits"][0], net["attributes"].get("ROUTING", ""))
+    def __init__(self, routes: Routes) -> None:
+        self._switches, self._roots = routes.switches, routes.roots
+        self._arcs: dict[Wire, dict[Wire, int]] = defaultdict(dict)
+        self._launches: dict[Wire, int] = {}
+        self._setups: list[tuple[Wire, int]] = []
         for wire, switch in self._switches.items():
             self._arcs[wire][switch.source] = self._switch_delay(wire, switch)
 
-        logic = [cell for cell in module["cells"].values() if cell["type"] == "ICESTORM_LC"]
-        self._logic_tiles = {_place(cell)[:2] for cell in logic}
-        for cell in module["cells"].values():
+        # A net's ends outside the logic tiles. They are not told apart, which errs to safety.
+        logic = {place_of(cell)[:2] for cell in routes.cells if cell["type"] == "ICESTORM_LC"}
+        self._block_inputs: dict[int, list[Wire]] = defaultdict(list)
+        for wire in self._switches:
+            if ":" in wire.name and wire[:2] not in logic:
+                self._block_inputs[routes.nets[wire]].append(wire)
+        for cell in routes.cells:
             if cell["type"] == "ICESTORM_LC":
                 self._add_logic_cell(cell)
             else:
                 self._add_block(cell)
 
-    def arrivals(self) -> dict[_Wire, int]:
-        """The latest time at which each wire settles, after the clock's edge."""
-        arrivals: dict[_Wire, int] = {}
+        self.arrivals: dict[Wire, int] = {}
+        """When each wire settles at the latest, after the clock's edge. Sources come first."""
         for wire in TopologicalSorter(self._arcs).static_order():
-            through = (arrivals[source] + delay for source, delay in self._arcs[wire].items())
-            arrivals[wire] = max(through, default=self._launches.get(wire, 0) + _CLOCK_JITTER)
-        return arrivals
+            through = (self.arrivals[source] + delay for source, delay in self._arcs[wire].items())
+            self.arrivals[wire] = max(through, default=self._launches.get(wire, 0) + _CLOCK_JITTER)
+        self.longest_path = max(self.arrivals.get(wire, 0) + setup for wire, setup in self._setups)
 
-    def longest_path(self) -> int:
-        arrivals = self.arrivals()
-        return max(arrivals.get(wire, 0) + setup for wire, setup in self._setups)
+    def slacks(self) -> dict[Wire, int]:
+        """How much later each wire could settle before the longest path grew."""
+        to_go: dict[Wire, int] = defaultdict(int)
+        for wire, setup in self._setups:
+            to_go[wire] = max(to_go[wire], setup)
+        for wire in reversed(self.arrivals):
+            for source, delay in self._arcs[wire].items():
+                to_go[source] = max(to_go[source], to_go[wire] + delay)
+        return {wire: self.longest_path - at - to_go[wire] for wire, at in self.arrivals.items()}
 
-    def _read_net(self, net: int, routing: str) -> None:
-        """`routing` repeats "wire;switch;strength", and a switch is "X1/Y2/3.4.from.->.to"."""
-        fields = routing.split(";")
-        for name, switch in zip(fields[::3], fields[1::3], strict=False):
-            wire = _Wire.parse(name)
-            self._wires.setdefault(net, []).append(wire)
-            if switch:
-                tile = _Wire.parse(switch)
-                x, y, source = tile.name.partition(".->.")[0].split(".", 2)
-                self._switches[wire] = _Switch(_Wire(int(x), int(y), source), tile.x, tile.y)
-            else:
-                self._roots[net] = wire
-
-    def _switch_delay(self, wire: _Wire, switch: _Switch) -> int:
+    def _switch_delay(self, wire: Wire, switch: Switch) -> int:
         """A span's delay depends on where the signal leaves it, so it counts on the way out."""
         if switch.source.name.endswith("_lut"):
             # The router made a wire of a spare LUT.
-            return _LUT[self._physical_input(switch.source)]
-        travel = self._span_delay(switch.source, switch) if _span(switch.source) else 0
-        if _span(wire):
+            return LUT_DELAYS[self._physical_input(switch.source)]
+        travel = self._span_delay(switch.source, switch) if _span(switch.source.name) else 0
+        if _span(wire.name):
             return travel
-        return travel + next(ps for kind, ps in _MULTIPLEXERS.items() if re.match(kind, wire.name))
+        return travel + _multiplexer(wire.name)
 
-    def _span_delay(self, span: _Wire, leaving: _Switch) -> int:
+    def _span_delay(self, span: Wire, leaving: Switch) -> int:
         entering = self._switches[span]
-        kind, before = _span(span), _span(entering.source)
+        kind, before = _span(span.name), _span(entering.source.name)
         if kind.startswith("sp4") and before.startswith("sp12"):
             return _SPAN12_TO_SPAN4
         if kind.startswith("sp4") and before and entering.y in _IO_ROWS:
@@ -159,11 +120,11 @@ class Graph:
         delays = _SPANS[kind]
         return delays[min(tiles, len(delays) - 1)]
 
-    def _physical_input(self, logical: _Wire) -> int:
+    def _physical_input(self, logical: Wire) -> int:
         return int(self._switches[logical].source.name[-1])
 
     def _add_logic_cell(self, cell: Cell) -> None:
-        tile = _place(cell)
+        tile = place_of(cell)
         index, parameters = int(tile.name[-1]), cell["parameters"]
         output, carry = (tile.beside(f"lutff_{index}:{name}") for name in ("out", "cout"))
         registered, carries = (int(parameters[name], 2) for name in ("DFF_ENABLE", "CARRY_ENABLE"))
@@ -177,7 +138,7 @@ class Graph:
             if registered:
                 self._setups.append((wire, _LUT_SETUP[physical]))
             elif _depends_on(int(parameters["LUT_INIT"], 2), logical):
-                self._arcs[output][wire] = _LUT[physical]
+                self._arcs[output][wire] = LUT_DELAYS[physical]
         if carries and cell["connections"].get("CIN"):
             before = f"lutff_{index - 1}:cout" if index else "carry_in_mux"
             self._arcs[carry][tile.beside(before)] = _CARRY
@@ -189,7 +150,7 @@ class Graph:
     def _add_block(self, cell: Cell) -> None:
         ports = {port: nets[0] for port, nets in cell["connections"].items() if nets}
         if cell["type"] == "SB_GB":
-            tile, net = _place(cell), ports["GLOBAL_BUFFER_OUTPUT"]
+            tile, net = place_of(cell), ports["GLOBAL_BUFFER_OUTPUT"]
             if net in self._roots:
                 self._arcs[self._roots[net]][tile.beside("fabout")] = _GLOBAL_BUFFER
             return
@@ -199,27 +160,22 @@ class Graph:
             if cell["port_directions"][port] == "output":
                 self._launches[self._roots[net]] = _clock_to_output(cell, port)
             else:
-                self._setups += ((wire, _setup(cell, port)) for wire in self._block_inputs(net))
-
-    def _block_inputs(self, net: int) -> Iterator[_Wire]:
-        """A net's ends outside the logic tiles. They are not told apart, which errs to safety."""
-        return (
-            wire
-            for wire in self._wires[net]
-            if wire in self._switches and ":" in wire.name and wire[:2] not in self._logic_tiles
-        )
+                self._setups += ((wire, _setup(cell, port)) for wire in self._block_inputs[net])
 
 
-def _place(cell: Cell) -> _Wire:
-    return _Wire.parse(cell["attributes"]["NEXTPNR_BEL"])
+@cache
+def _multiplexer(name: str) -> int:
+    return next(delay for kind, delay in _MULTIPLEXERS.items() if re.match(kind, name))
 
 
-def _span(wire: _Wire) -> str:
-    """Its key in _SPANS, or "" for another kind of wire."""
-    match = re.match(r"sp(?:an)?(4|12)_(?:r_)?([hv])", wire.name)
+@cache
+def _span(name: str) -> str:
+    """A wire's key in _SPANS, or "" for another kind of wire."""
+    match = re.match(r"sp(?:an)?(4|12)_(?:r_)?([hv])", name)
     return f"sp{match[1]}_{match[2]}" if match else ""
 
 
+@cache
 def _depends_on(table: int, index: int) -> bool:
     return any((table >> row ^ table >> (row ^ 1 << index)) & 1 for row in range(16))
 
