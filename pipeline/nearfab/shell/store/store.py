@@ -122,7 +122,7 @@ class Store(wiring.Component):
 
         # The flash stops before its next word is whole. The SDRAM may bring five more.
         slack = 8 if spec.sdram else 2
-        prefetch = Prefetch(width, program.prefetch_words, slack)
+        prefetch = Prefetch(width, program.prefetch_words, slack, spec.fabric.rom_latency)
         m.submodules.prefetch = ResetInserter(restart)(prefetch)
         if spec.sdram:
             self._through_sdram(m, spec.sdram, reader, loader, prefetch, restart)
