@@ -84,8 +84,9 @@ def _litedram(mhz: float) -> str:
 
     settings = get_sdram_phy_settings("SDR", 16, mhz * 1e6)
     settings.read_latency = 3
+    # Only beyond its debug level does it check each interval between refreshes.
     model = SDRAMPHYModel(
-        Part(mhz * 1e6, "1:1"), settings, clk_freq=mhz * 1e6, verbosity=SDRAM_VERBOSE_DBG
+        Part(mhz * 1e6, "1:1"), settings, clk_freq=mhz * 1e6, verbosity=SDRAM_VERBOSE_DBG + 1
     )
     names = ["cs_n", "ras_n", "cas_n", "we_n", "bank", "address"]
     names += ["wrdata", "wrdata_mask", "rddata", "rddata_valid"]

@@ -153,7 +153,7 @@ def _weights(rtl: Path, link: LinkSpec, store: StoreSpec) -> bytes:
 
 def write_verilog(design: Design, timing: baud.Timing) -> None:
     """The store's module shares the link's file."""
-    link, store = Link(design.spec), design.store and Store(design.store)
+    link, store = Link(design.spec), Store(design.store) if design.store else None
     modules = {
         LINK_VERILOG: rtlil.convert(link, name=LINK_MODULE, emit_src=False),
         "top.v": _top(design, link, store, timing),

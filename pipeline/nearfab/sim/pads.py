@@ -16,7 +16,8 @@ _ABSENT_BUT_HIGH = ("sdram_clock_enable", "sdram_ras", "sdram_cas", "sdram_write
 
 def take_memory_pins(module: Json, sdram_clock: Bits | None) -> dict[str, Bits]:
     """Removes the pads' cells, and returns the nets of each of PIN_GROUPS."""
-    cells, groups = module["cells"], defaultdict(list)
+    cells = module["cells"]
+    groups: dict[str, Bits] = defaultdict(list)
     taken: dict[str, list[Json]] = defaultdict(list)
     for name in [name for name, cell in cells.items() if cell["type"] in (PAD, *CLOCK_CELLS)]:
         cell = cells.pop(name)

@@ -2,6 +2,7 @@
 
 import ctypes
 from ctypes import c_uint32, c_void_p
+from pathlib import Path
 
 from nearfab.board.protocol import DeviceInfo
 from nearfab.core.files import HW
@@ -20,7 +21,7 @@ def open_store(
         "SDRAM": int("sdram_data_i" in verilog),
         "FULL_RATE_FLASH": int(memories.cells.cycles_per_flash_clock == 1),
     }
-    sources = [verilog, HW / "sim/spram.v"]
+    sources: list[Path | str] = [verilog, HW / "sim/spram.v"]
     library = compiled.load(sources, STORE_MODULE, HW / "sim/store.cpp", defines)
     library.store_open.restype = c_void_p
     engine = c_uint32.from_buffer_copy(bytes.fromhex(info.design))

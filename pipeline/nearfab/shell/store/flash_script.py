@@ -6,8 +6,9 @@ A block RAM holds it, so waking the flash and telling its makers apart costs alm
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum
 
-from amaranth.lib import data, enum
+from amaranth.lib import data
 
 from nearfab.shell.store.image import HEADER_BYTES
 
@@ -33,7 +34,7 @@ AGAIN_BIT = 5
 """IO0 is also high on every read but the first."""
 
 
-class Test(enum.Enum, shape=3):  # type: ignore[call-arg]
+class Test(Enum):
     """If it holds, the script jumps to the next line's `value`, after one more line."""
 
     NEVER = 0

@@ -36,9 +36,9 @@ class StoreSpec:
             raise BadInput(f"The design needs a [{memory}] table, and {board.name} has none.")
         cells = family.memory_cells
         if not cells or (from_sdram and not cells.drives_sdram):
-            memory = "SDRAM" if cells else "flash"
+            kind = "SDRAM" if cells else "flash"
             raise BadInput(
-                f"nearfab has no {memory} controller for {board.chip.family}. Take that memory "
+                f"nearfab has no {kind} controller for {board.chip.family}. Take that memory "
                 f"out of the board file of {board.name}."
             )
         return cls(

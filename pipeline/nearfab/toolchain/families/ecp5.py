@@ -178,7 +178,7 @@ class Ecp5(OpenFamily):
         path = folder / "routed.config"
         config = path.read_text()
         settings = dict(pll.dividers)
-        if "CLKOS2_ENABLE ENABLED" in config:
+        if '"sdram_clock"' in (folder / self.constraints_file).read_text():
             settings |= _sdram_clock_settings(pll)
         for name, value in settings.items():
             bits = 3 if name.endswith("_FPHASE") else 7
