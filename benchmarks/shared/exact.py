@@ -19,7 +19,6 @@ import typer
 from nearfab.accelerator.limits import Limits
 from nearfab.accelerator.shared.plan import ArraySize, SharedPlan
 from nearfab.accelerator.shared.search import lay_out
-from nearfab.board.protocol import WEIGHTS_FILE
 from nearfab.core import reference
 from nearfab.core.board import Board, load_board
 from nearfab.core.integer import lower
@@ -28,6 +27,7 @@ from nearfab.shell.design import Design, write_design
 from nearfab.shell.store import image
 from nearfab.sim.connect import open_device
 from nearfab.sim.core import CoreSimulation
+from nearfab.toolchain.loader import WEIGHTS_FILE
 from tests.strategies import random_images, random_network
 
 ARRAYS = {"icebreaker": (4, 8), "ulx3s-85f": (8, 16), "orangecrab-25f": (4, 4)}

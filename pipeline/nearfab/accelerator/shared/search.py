@@ -32,6 +32,10 @@ ARRAYS = ((2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16), (16, 32))
 """Lanes and units."""
 _WORTH_DOUBLING = 1.15
 """An array of twice the size takes far longer to route, so it must be this much faster."""
+_MOST_UNASKED = 128
+"""A larger array's wires crowd an ECP5: it routes very slowly, and to a slower clock."""
+_MAP_SHARE, _WORTH_RESIDENCE = 1 / 3, 1.03
+"""Block RAM that is spread over the whole chip does the same, so more is taken only if it pays."""
 _DEEPEST_CACHE, _DEEPEST_RAM = 1 << 12, 1 << 18
 _LINK_BUFFER_BITS = 8 * 2048
 """In block RAM, once the engine has taken all single-port RAM."""
@@ -47,7 +51,8 @@ def find_plan(
     def cycles(plan: SharedPlan) -> int:
         return plan.latency_cycles if latency and not rate else plan.interval_cycles
 
-    arrays = [array for array in ARRAYS if not sizing.shortage(*array)] or [ARRAYS[0]]
+    wanted = [array for array in ARRAYS if rate or math.prod(array) <= _MOST_UNASKED]
+    arrays = [array for array in wanted if not sizing.shortage(*array)] or wanted[:1]
     for lanes, units in arrays if rate else arrays[::-1]:
         ideal = sizing.macs / (lanes * units)
         if best and not rate and ideal > cycles(best) * _WORTH_DOUBLING:
@@ -107,14 +112,13 @@ class _Sizing:
         spec, found = self._with_cache(spec, schedule)
         runs = [runs_of(spec, each) for each in found]
         work = [timing.work_of(spec, each, run) for each, run in zip(found, runs, strict=True)]
-        memories, resident_brams = self._memories(spec, sum(run.words for run in runs))
-        streamed, pace = [False] * len(found), 0.0
-        if memories and sum(run.words for run in runs) > memories.resident_words:
-            pace = memories.cycles_per_word
-            streamed = timing.choose_streamed(found, runs, work, memories.resident_words, pace)
-        paces = [pace * each for each in streamed]
-        times = timing.timeline(
-            spec, found, runs, work, paces, memories.prefetch_words if memories else 0
+        options = [
+            (memories, blocks, *timing.timed(spec, found, runs, work, memories))
+            for memories, blocks in self._memories(spec, sum(run.words for run in runs))
+        ]
+        enough = _WORTH_RESIDENCE * min(times.interval for *_, times in options)
+        memories, resident_brams, streamed, times = next(
+            option for option in options if option[-1].interval <= enough
         )
         luts, brams = self._luts(spec), self._brams(spec) + resident_brams
         self._limits.require(luts, brams, spec.multipliers)
@@ -165,7 +169,12 @@ class _Sizing:
             return spec, find_schedule(spec, self._image, self._work, spec.map_words)
         depths = _depths(spec.map_words, _DEEPEST_RAM)
         fitting = [depth for depth in depths if self._has_room(replace(spec, map_words=depth))]
-        schedule = find_schedule(spec, self._image, self._work, max(fitting, default=0))
+        share = _MAP_SHARE * self._limits.brams
+        modest = [n for n in fitting if replace(spec, map_words=n).map_ram.blocks <= share]
+        try:
+            schedule = find_schedule(spec, self._image, self._work, max(modest, default=0))
+        except DoesNotFit:
+            schedule = find_schedule(spec, self._image, self._work, max(fitting, default=0))
         return replace(spec, map_words=_coarsest(fitting, schedule.words)), schedule
 
     def _has_room(self, spec: EngineSpec) -> bool:
@@ -209,8 +218,8 @@ class _Sizing:
         link = _LINK_BUFFER_BITS // math.prod(self._fabric.bram_shapes[-1])
         return spec.brams + store + link * self._program_in_spram(spec)
 
-    def _memories(self, spec: EngineSpec, words: int) -> tuple[ProgramPorts | None, int]:
-        """And the block RAMs that the resident program takes."""
+    def _memories(self, spec: EngineSpec, words: int) -> list[tuple[ProgramPorts | None, int]]:
+        """The ways to keep a program, each with the block RAMs that it takes, fewest first."""
         chip, size = self._chip, words * spec.word_bits // 8
         free, shallowest = self._limits.brams - self._brams(spec), self._fabric.bram_shapes[0][1]
         if not chip.flash:
@@ -220,27 +229,29 @@ class _Sizing:
                     f"Its program takes {size:,} bytes, the block RAM has room for {room:,}, and "
                     "the board file describes no flash"
                 )
-            return None, blocks
+            return [(None, blocks)]
         room = min(memory.bytes for memory in (chip.flash, chip.sdram) if memory)
         if size + _IMAGE_HEADER_BYTES > room:
             raise DoesNotFit(
                 f"Its program takes {size:,} bytes, and the flash has room for {room:,}"
             )
-        depth, blocks = SPRAM_WORDS, 0
-        if not self._program_in_spram(spec):
-            depths = _depths(shallowest, _DEEPEST_RAM)
-            fitting = [depth for depth in depths if self._ram_blocks(spec, depth) <= free]
-            depth = _coarsest(fitting, min(words, fitting[-1]))
-            blocks = self._ram_blocks(spec, depth)
         memories = ProgramPorts(
             word_bytes=spec.word_bits // 8,
-            resident_words=depth,
+            resident_words=SPRAM_WORDS,
             in_spram=self._program_in_spram(spec),
             streamed_from="sdram" if chip.sdram else "flash",
             cycles_per_word=spec.word_bits / (chip.sdram or chip.flash).bits_per_cycle,
             prefetch_words=shallowest,
         )
-        return memories, blocks
+        if memories.in_spram:
+            return [(memories, 0)]
+        fitting = [
+            n for n in _depths(shallowest, _DEEPEST_RAM) if self._ram_blocks(spec, n) <= free
+        ]
+        return [
+            (memories.model_copy(update={"resident_words": depth}), self._ram_blocks(spec, depth))
+            for depth in (shallowest, _coarsest(fitting, min(words, fitting[-1])))
+        ]
 
     def _layers(
         self,

@@ -11,6 +11,7 @@ from nearfab.accelerator.parts.dsps import DSP_TRAVEL
 from nearfab.accelerator.shared.passes import Pass, finish_cycles
 from nearfab.accelerator.shared.program import Runs
 from nearfab.accelerator.shared.spec import SLOTS, EngineSpec, Mode
+from nearfab.core.ports import ProgramPorts
 
 _HANDOVER_CYCLES = 4
 """From one side's last step until the other has seen it, and can take its own."""
@@ -67,7 +68,23 @@ def _array_cycles(spec: EngineSpec) -> int:
     return max(in_dsps * (spec.dsp_units > 0), in_logic * (spec.dsp_units < spec.units))
 
 
-def choose_streamed(
+def timed(
+    spec: EngineSpec,
+    passes: Sequence[Pass],
+    runs: Sequence[Runs],
+    work: Sequence[Work],
+    memories: ProgramPorts | None,
+) -> tuple[list[bool], Timeline]:
+    """Which passes are streamed, and the time that a frame then takes."""
+    streamed, pace, prefetch = [False] * len(passes), 0.0, 0
+    if memories and sum(run.words for run in runs) > memories.resident_words:
+        pace, prefetch = memories.cycles_per_word, memories.prefetch_words
+        streamed = _streamed(passes, runs, work, memories.resident_words, pace)
+    paces = [pace * each for each in streamed]
+    return streamed, _timeline(spec, passes, runs, work, paces, prefetch)
+
+
+def _streamed(
     passes: Sequence[Pass], runs: Sequence[Runs], work: Sequence[Work], room: int, pace: float
 ) -> list[bool]:
     """`room` words are resident. They go where streaming would outlast the work, spread evenly
@@ -91,7 +108,7 @@ def choose_streamed(
     return [*streamed, False]
 
 
-def timeline(
+def _timeline(
     spec: EngineSpec,
     passes: Sequence[Pass],
     runs: Sequence[Runs],
