@@ -149,3 +149,8 @@ def test_every_firmware_setting_reaches_the_planner():
     given = dict.fromkeys(FirmwareSettings.model_fields, 1)
     config = hls4ml.backends.get_backend("Amaranth").create_initial_config(part="any", **given)
     assert config["Firmware"] == given
+
+
+def test_a_global_pool_straight_on_the_input_fits_the_default_board(tmp_path):
+    converted(chain((18, 18, 6), L.GlobalAveragePooling2D()), tmp_path, "fixed<16,6>").write()
+    assert (tmp_path / "core.v").exists()
