@@ -245,7 +245,10 @@ class _Node:
     def _call(self, operator: str, inputs: list[Any] | None = None, **attributes: Any) -> View:
         last = self.node.get_attr("data_format") != "channels_first"
         if not last and operator == "Conv":
-            raise Unsupported("has its channels first: rebuild the model with channels last")
+            raise Unsupported(
+                "has its channels first: rebuild a Keras model with channels last, or convert a "
+                "PyTorch one with channels_last_conversion='full'"
+            )
         call = Call(operator, inputs or self.inputs, attributes, self.tracer, last)
         return OPERATORS[operator](call)
 
