@@ -37,6 +37,15 @@ def test_an_int8_file_needs_no_data_and_gives_its_values(tmp_path):
     np.testing.assert_allclose(predicted(tmp_path, samples), expected, atol=0.02 * expected.std())
 
 
+def test_an_int8_file_whose_integers_do_not_fit_is_rounded_by_its_ranges(tmp_path, monkeypatch):
+    monkeypatch.setattr("nearfab.stages.trained_model._fits", lambda run, network: False)
+    path = EXPORTS / "signal_int8.tflite"
+    assert "from the ranges" in quantized(path, tmp_path)["quantize"]["method"]
+    samples = np.random.default_rng(1).uniform(-40, 15, (20, 12, 2))
+    expected = tflite_outputs(path, samples)
+    np.testing.assert_allclose(predicted(tmp_path, samples), expected, atol=0.1 * expected.std())
+
+
 def test_a_float_regressor_takes_unlabelled_samples_and_keeps_its_one_output(tmp_path):
     weights, path = noise(12, 1), tmp_path / "gauge.onnx"
     onnx.save(model((1, 12), "y = MatMul (x, w)", 1, w=weights), path)

@@ -78,14 +78,14 @@ class TrainedModel:
         if self.format == "keras":
             return scaling.ahead_of(to_network(self._model, shape))
         model, read = self._model, from_tflite if self.format == "tflite" else from_onnx
-        if not (self.is_qonnx or quantizers == "round"):
+        if not (self.is_qonnx or quantizers in ("round", "shift")):
             with naming(self.path):
                 network = read(model, shape, quantizers=quantizers)
             return scaling.ahead_of(network)
         if scaling.reverse:
             raise BadInput(f"{self.path.name} is quantized, so its channels cannot be reversed.")
         with naming(self.path):
-            return read(model, shape, scaling.scale, scaling.offset, "round")
+            return read(model, shape, scaling.scale, scaling.offset, quantizers)
 
     def outputs(self, inputs: Array, logits: Array) -> Array | None:
         """What the model's own library gives, or None if qonnx cannot run it.

@@ -33,16 +33,35 @@ def _opened(path: Path, version: object) -> TrainedModel:
     return TrainedModel(path)
 
 
-def keeps_integers(run: Run) -> bool:
-    """Whether an int8 model goes to hardware as it is, instead of being quantized anew.
+def quantized_form(run: Run) -> Quantizers | None:
+    """How the model goes to hardware by what its file says. None leaves it to the quantizer.
 
-    Without labels nothing could show that a new quantization does no harm. Any `quantize` setting
-    asks for one all the same.
+    Without labels, nothing could show that quantizing an int8 model anew does no harm, so it keeps
+    its integers where those fit the board and no `quantize` setting asks for something else.
     """
-    if not run.is_imported or run.dataset.classes or run.settings.quantize.model_fields_set:
-        return False
+    if run.model_kind == "qonnx":
+        return "round"
+    if not run.is_imported or run.dataset.classes:
+        return None
     model = trained_model(run)
-    return model.is_int8 and model.input_range is not None
+    if not (model.is_int8 and model.input_range):
+        return None
+    has_samples = "source" in run.settings.data.model_fields_set
+    if has_samples and run.settings.quantize.model_dump(exclude_defaults=True):
+        return None
+    if run.board.hls_only or _fits(run, network_of(run, quantizers="round")):
+        return "round"
+    return None if has_samples else "shift"  # Random inputs would calibrate it wrongly.
+
+
+def _fits(run: Run, network: Network) -> bool:
+    from nearfab.accelerator.planner import find_plan
+
+    try:
+        find_plan(network, run.board.chip, run.settings.firmware)
+    except BadInput:
+        return False
+    return True
 
 
 def network_of(

@@ -42,6 +42,11 @@ def is_power_of_two(values: ArrayLike) -> bool:
     return bool((np.frexp(values)[0] == 0.5).all())
 
 
+def with_short_slope(activation: Activation) -> Activation:
+    """A leaky slope such as 0.1 as the nearest that hardware can multiply by."""
+    return replace(activation, slope=round(activation.slope * 1024) / 1024)
+
+
 def fold(network: Network) -> Network:
     """The same function in fewer layers. A merged layer keeps the larger one's name."""
     layers = _needed(network.layers)

@@ -21,6 +21,8 @@ _ROUNDINGS: dict[str, Literal["floor", "even"]] = {
     "HALF_EVEN": "even",
 }
 _RELU6_TOP = 6.0
+_CLIPPED_SHARE = 0.1
+"""A range ends at the rarest of values, so losing this much of it beats losing a bit."""
 
 
 def quant(call: Call) -> View:
@@ -61,9 +63,18 @@ def requantized(tracer: Tracer, view: View, scale: float, zero: int, kind: np.dt
         return _rounded(tracer, view, np.array(scale), zero, grid)
     if not tracer.is_computed(view):
         return view
+    if tracer.quantizers == "shift":
+        grid = replace(grid, signed=low < 0)
+        reach = max(high / grid.high, low / grid.low if low < 0 else 0)
+        exponent = math.ceil(math.log2(reach * (1 - _CLIPPED_SHARE)))
+        return tracer.quantize(_implied(tracer, view, low, high), replace(grid, exponent=exponent))
     if tracer.quantizers == "clip":
         return tracer.clip(view, 0 if tracer.is_never_negative(view) else low, high)
-    # Converters remove a ReLU or a ReLU6 whose work the range does.
+    return _implied(tracer, view, low, high)
+
+
+def _implied(tracer: Tracer, view: View, low: float, high: float) -> View:
+    """Converters remove a ReLU or a ReLU6 whose work the range does."""
     if low == 0 and math.isclose(high, _RELU6_TOP, rel_tol=1e-3):
         return tracer.activate(view, Activation(0.0, _RELU6_TOP))
     return tracer.activate(view, RELU) if low == 0 and not tracer.is_never_negative(view) else view

@@ -25,7 +25,7 @@ from nearfab.core.network import (
     Pool,
     ResponseNorm,
 )
-from nearfab.core.onnx.fold import affine, compose, is_affine, is_power_of_two
+from nearfab.core.onnx.fold import affine, compose, is_affine, is_power_of_two, with_short_slope
 
 Reals = NDArray[np.float64]
 
@@ -160,7 +160,7 @@ class _Carrier:
             real,
             weights=scale.reshape(real.weights.shape),
             bias=np.rint(x.offset / finest) * finest,
-            activation=replace(x.activation, ceiling=ceiling),
+            activation=replace(with_short_slope(x.activation), ceiling=ceiling),
         )
         if output and not (is_power_of_two(scale) and np.allclose(scale, x.scale, _NOISE, 0)):
             self.real[name] = real
