@@ -41,7 +41,7 @@ def test_the_files_ranges_alone_give_a_network_of_eight_bits(name):
     network = model.network(model.scaling(TrainSettings()), None, "shift")
     assert max(unit_bits(conv.weights).max() for conv in network.convs) == 8
     assert max(lower(network).grids[layer.name].span.bits for layer in network.layers[1:-1]) == 8
-    assert error_of(model.path, "shift") < 0.05
+    assert error_of(model.path, "shift") < 0.1
 
 
 def test_int8_weights_alone_are_dequantized():

@@ -188,7 +188,7 @@ def _steps(scale: Reals, bits: int) -> Reals:
     """For each channel, the grid on which its multiplier has `bits` bits."""
     largest = np.frexp(np.abs(scale).max())[1]
     tops = np.where(scale == 0, largest, np.frexp(scale)[1]).clip(largest - _EXPONENT_SPREAD)
-    return np.exp2(tops - bits, dtype=np.float64)
+    return np.exp2(tops - bits).astype(np.float64)
 
 
 def _thresholded(real: Conv, source: Grid) -> Conv | None:
