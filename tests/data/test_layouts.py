@@ -127,6 +127,10 @@ def test_numbers_can_be_declared_classes(tmp_path):
         ("user,timestamp,ax,ay,az,label", lambda at, v: [at // 150, 20 * at, *v]),
         ("x,y,z,activity", lambda at, v: v),
         ("", lambda at, v: [at // 150, 20 * at, *v]),
+        (
+            ",".join(["time", *(f"ch{n}" for n in range(32)), "label"]),
+            lambda at, v: [at, *np.sin(at / 20 + np.arange(32))],
+        ),
         ("left,right,label", lambda at, v: [np.sin(at / 20), np.cos(at / 30) + v[0] / 100]),
     ],
 )

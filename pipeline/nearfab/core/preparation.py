@@ -47,7 +47,7 @@ class Preparation:
     clip: bool = False
     """Whether the user chose `ranges`, so that many values outside them are no mistake."""
     peak: int = 255
-    """The highest pixel that is usual in training."""
+    """The highest pixel in training, where that is far below 255."""
     least_spread: tuple[float, ...] = ()
     """For each channel, the grey levels that the quietest training sample spans."""
 

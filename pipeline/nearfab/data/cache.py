@@ -19,7 +19,7 @@ from nearfab.data.decode import Decoded
 
 MAX_CACHE_BYTES = 4 * 2**30
 MAX_ENTRIES = 32
-_BY_ROLE = ("names", "hashes", "keys", "ties", "kin")
+_BY_ROLE = ("hashes", "keys", "ties", "kin")
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +37,8 @@ def fetch(key: str) -> Decoded | None:
                 original=tuple(about["original"]),
                 clipped=about["clipped"],
                 warnings=about["warnings"],
-                **{
-                    field: {r: entry[f"{r}_{field}"] for r in roles if f"{r}_{field}" in entry}
-                    for field in _BY_ROLE
-                },
+                names={r: entry[f"{r}_names"] for r in roles if f"{r}_names" in entry.files},
+                **{field: {r: entry[f"{r}_{field}"] for r in roles} for field in _BY_ROLE},
             )
         path.touch()
     except (BadInput, OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
@@ -60,7 +58,7 @@ def store(key: str, decoded: Decoded) -> None:
     }
     arrays: dict[str, Any] = {
         f"{role}_{field}": values
-        for field in _BY_ROLE
+        for field in ("names", *_BY_ROLE)
         for role, values in getattr(decoded, field).items()
     }
     for role, split in decoded.splits.items():

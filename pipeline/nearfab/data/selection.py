@@ -155,11 +155,12 @@ class _Selector:
                 continue
             nearest = ClassIndex(small).originals(self._small[origin][rows[asked]])
             if len(suspects := asked[nearest >= 0]):
-                members = [images[name][row] for name, chosen in known for row in chosen.tolist()]
+                members = [(name, row) for name, chosen in known for row in chosen.tolist()]
+                matched = [members[at] for at in nearest[nearest >= 0]]
                 copies[suspects] = agree_in_detail(
                     images[origin][rows[suspects]],
-                    np.array([members[at] for at in nearest[nearest >= 0]]),
-                    np.array(members[:_USUAL]),
+                    np.array([images[name][row] for name, row in matched]),
+                    np.array([images[name][row] for name, row in members[:_USUAL]]),
                 )
         return copies
 

@@ -19,8 +19,9 @@ from nearfab.data.ties import rows_by_class
 TRAIN, VALIDATION, TEST = range(3)
 """In the order of `parts.ROLES`."""
 
-_SEARCHED_WHOLE = 2000
+_SEARCHED_WHOLE = 500
 _INSEPARABLE = 0.75
+_COPIED_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -130,13 +131,16 @@ def _even_out(
 def divide(split: Split, parts: dict[str, Rows]) -> dict[str, Split]:
     """The splits of the given rows.
 
-    The images are moved in place, cycle by cycle, because a copy would double the peak memory.
+    A large set is moved in place, cycle by cycle, because a copy would double the peak memory.
     """
-    images = np.require(np.asarray(split.images), requirements=["C", "W"])
     wanted = np.concatenate(list(parts.values()))
-    uses = np.bincount(wanted, minlength=len(images))
-    if uses.max() > 1:
-        return {role: Split(images[rows], split.labels[rows]) for role, rows in parts.items()}
+    uses = np.bincount(wanted, minlength=len(split))
+    if split.images.nbytes <= _COPIED_BYTES or uses.max() > 1:
+        return {
+            role: Split(np.asarray(split.images[rows]), split.labels[rows])
+            for role, rows in parts.items()
+        }
+    images = np.require(np.asarray(split.images), requirements=["C", "W"])
     order = [*wanted.tolist(), *np.flatnonzero(uses == 0).tolist()]
     for start in range(len(order)):
         if order[start] != start:

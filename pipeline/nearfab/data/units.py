@@ -55,11 +55,9 @@ def clipped_count(samples: NDArray[Any], preparation: Preparation) -> int:
 
 
 def peak(samples: NDArray[Any], preparation: Preparation) -> int:
-    """The highest grey level that is usual, so that 0-16 can be told from 0-255."""
-    some = _some(samples)
-    highs = preparation.levels(some.max(axis=(1, 2), keepdims=True)).max(axis=(1, 2, 3))
-    highest = highs[highs <= 4 * max(np.quantile(highs, 1 - _WILD_SHARE), 1)].max()
-    return int(highest.round().clip(0, 255)) if highest < 64 else 255
+    """The highest grey level, if it is so low that 0-255 must be other units, as for 0-16."""
+    highest = preparation.levels(np.full((1, 1, 1, samples.shape[3]), samples.max())).max()
+    return max(round(float(highest)), 0) if highest < 64 else 255
 
 
 def least_spread(samples: NDArray[Any], preparation: Preparation) -> tuple[float, ...]:

@@ -22,8 +22,9 @@ def _build(job: Job) -> None:
     dataset.save(job.out / DATASET)
     job.sections["data"] = dataset.detail
     job.detail["digest"] = dataset.digest
+    kind = f"{len(dataset.classes)} classes" if dataset.classes else "unlabelled samples"
     job.summary = (
-        f"{len(dataset.classes)} classes of {format_shape(dataset.shape)}; "
+        f"{kind} of {format_shape(dataset.shape)}; "
         f"{len(dataset.train):,} images to train, {len(dataset.validation):,} to validate, "
         f"{len(dataset.test):,} to test"
     )
