@@ -8,7 +8,6 @@ from functools import cache, partial
 from statistics import fmean
 
 from nearfab.core.errors import DoesNotFit
-from nearfab.core.neighbours import reduction
 from nearfab.core.network import Shape
 from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.estimate.budget import Budget, Candidate, Chooser, costed, usual_rate
@@ -21,7 +20,6 @@ NOISE = 0.0005
 """Accuracy that may be given up: about what two trainings of a very accurate network differ by."""
 _DECAY = 0.4
 _WEIGHTS_FOR_AN_IMAGE, _WEIGHTS_FOR_NONE = 20, 20_000
-_CAMERA_RATE, _MACS_FOR_A_WEIGHT = 30, 100
 
 
 @dataclass(frozen=True)
@@ -31,12 +29,6 @@ class Task:
     classes: int
     images: int
     """For training."""
-
-    @property
-    def has_photos(self) -> bool:
-        """Whether the images are a few large scenes."""
-        scenes = global_pool(self.shape, self.survey, self.images) == "average"
-        return scenes and reduction(self.shape) != (1, 1)
 
 
 def scaled_candidates(
@@ -51,7 +43,7 @@ def scaled_candidates(
     pool = global_pool(task.shape, task.survey, task.images)
     # Filling a shared engine would trade the speed of small images for very little accuracy.
     streaming = replace(budget, firmware=FirmwareSettings(style="streaming"))
-    budgets = [budget] if budget.is_given or task.has_photos else [streaming, budget]
+    budgets = [budget] if budget.is_given else [streaming, budget]
     # A tight budget may still hold a network with another head.
     *preferred, last = itertools.product(dict.fromkeys([pool, None]), budgets)
     for head, limits in preferred:
@@ -69,10 +61,6 @@ def _ranked(
     rate = usual_rate(shape, budget.chip) if paced else budget.frames_per_second
     learnable = max(_WEIGHTS_FOR_NONE + _WEIGHTS_FOR_AN_IMAGE * images, 2 * space.weights.min())
     budget = replace(budget, weights=min(budget.weights, learnable))
-    if paced and task.has_photos:
-        # Photos come at a camera's rate. What limits the work is how few there are to learn from.
-        rate = min(rate, _CAMERA_RATE)
-        budget = replace(budget, macs=max(_MACS_FOR_A_WEIGHT * learnable, 2 * space.macs.min()))
     chooser = Chooser(space, shape, classes, budget)
 
     law = _ErrorLaw(survey.difficulty, classes)

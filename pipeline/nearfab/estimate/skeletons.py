@@ -108,9 +108,6 @@ def _lay_out(
                 return None
             add(Pool(size=pool_size(size)))
         mask = survey.levels[min(level, len(survey.levels) - 1)].mask
-        if at == 0 and pool == "average":
-            # On photos, windows that just overlap do as well, and leave work for more units.
-            mask = (2, 2) if min(stride) > 1 else mask
         add(_conv(mask, (1, 1) if at else stride, same, size))
         positions.append(math.prod(size))
     if head != "flat" and pool_size(size) == (1, 1):
