@@ -52,8 +52,7 @@ class SimulatedBoard:
         modules = {module[1]: module[0] for module in found}
         defines = {"PROGRAM": int(bool(info.weights))}
         core = compiled.load([folder / CORE_VERILOG], CORE_MODULE, SIM / "core_pins.cpp", defines)
-        link_sources: list[Path | str] = [modules[LINK_MODULE], SIM / "spram.v"]
-        link = compiled.load(link_sources, LINK_MODULE, SIM / "link.cpp", defines)
+        link = compiled.load([modules[LINK_MODULE]], LINK_MODULE, SIM / "link.cpp", defines)
         core.core_open.restype = link.board_open.restype = c_void_p
         state = c_void_p(core.core_open())
         inner, closings = (state, core.core_cycle), [(core.core_close, state)]

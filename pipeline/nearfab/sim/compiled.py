@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from nearfab.core.files import HW
 from nearfab.sim import native, netlist_cpp
 from nearfab.toolchain import tools
 
@@ -35,6 +36,9 @@ def build(
     The design is compiled apart from the harness, so a second harness for it costs little.
     """
     verilog = "\n".join(s.read_text() if isinstance(s, Path) else s for s in sources)
+    # Yosys takes for ever to read its own model of this cell.
+    if "SB_SPRAM256KA" in verilog and "module SB_SPRAM256KA" not in verilog:
+        verilog += "\n" + (HW / "sim" / "spram.v").read_text()
     verilog += cell_models(verilog)
     script = _script(top)
 

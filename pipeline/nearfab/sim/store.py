@@ -2,7 +2,6 @@
 
 import ctypes
 from ctypes import c_uint32, c_void_p
-from pathlib import Path
 
 from nearfab.board.protocol import DeviceInfo
 from nearfab.core.files import HW
@@ -21,8 +20,7 @@ def open_store(
         "SDRAM": int("sdram_data_i" in verilog),
         "FULL_RATE_FLASH": int(memories.cells.cycles_per_flash_clock == 1),
     }
-    sources: list[Path | str] = [verilog, HW / "sim/spram.v"]
-    library = compiled.load(sources, STORE_MODULE, HW / "sim/store.cpp", defines)
+    library = compiled.load([verilog], STORE_MODULE, HW / "sim/store.cpp", defines)
     library.store_open.restype = c_void_p
     engine = c_uint32.from_buffer_copy(bytes.fromhex(info.design))
     return library, c_void_p(library.store_open(core, core_cycle, *memories.cycle, engine))
