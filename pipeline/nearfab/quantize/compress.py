@@ -155,7 +155,7 @@ class Compression:
         if not self._training_pays:
             return self._budget
         bolder = self._budget * _ROUNDING_RECOVERY
-        plain, bold = self.search.choose(self._budget), self.search.choose(bolder)
+        plain, bold = self.search.cheapest(self._budget), self.search.cheapest(bolder)
         if not (plain and bold):
             return self._budget
         bits = mean_weight_bits(self.search.network, plain.widths)

@@ -73,6 +73,12 @@ class Search:
         return max(map(self._choice, rungs), key=lambda choice: choice.merit)
 
     def choose(self, budget: float) -> Allocation | None:
+        """The cheapest choice, with every bit given back that costs nothing."""
+        if (best := self.cheapest(budget)) is None:
+            return None
+        return self._widest_as_fast(best, budget) if best.cost.is_shared else self._refund(best)
+
+    def cheapest(self, budget: float) -> Allocation | None:
         """The best choice that meets the goals: within `budget`, or else as near as can be."""
         found = []
         for ladder in self._ladders:
@@ -82,10 +88,7 @@ class Search:
             elif not self._is_large or self._meets(rungs[-1]):
                 first = bisect_left(rungs, True, key=self._meets)
                 found += [self._choice(widths) for widths in rungs[first : first + 1]]
-        if not found:
-            return None
-        best = min(found, key=lambda choice: (max(choice.drift, budget), -choice.merit))
-        return self._widest_as_fast(best, budget) if best.cost.is_shared else self._refund(best)
+        return min(found, key=lambda each: (max(each.drift, budget), -each.merit), default=None)
 
     @cached_property
     def _weights_ladder(self) -> list[Widths]:

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.dataset import Images, Split
-from nearfab.core.metrics import accuracy as accuracy
 
 Array = NDArray[Any]
 SIGNIFICANCE = 0.05

@@ -39,7 +39,7 @@ class _Judge:
 
     @property
     def float_accuracy(self) -> float:
-        from nearfab.stages.gates import accuracy
+        from nearfab.core.metrics import accuracy
 
         return accuracy(self.calibration_set.logits, self._validation.labels)
 
@@ -84,7 +84,8 @@ class _Judge:
         return self.calibration_set.dataset.validation
 
     def _lost_accuracy(self, network: Network, logits: Logits) -> str:
-        from nearfab.stages.gates import accuracy, compare
+        from nearfab.core.metrics import accuracy
+        from nearfab.stages.gates import compare
 
         split, before = self._validation, self.float_accuracy
         change = compare(self.calibration_set.logits, logits, split.labels)
@@ -162,9 +163,10 @@ def gate(job: Job) -> None:
     import numpy as np
 
     from nearfab.core import reference
+    from nearfab.core.metrics import accuracy
     from nearfab.core.onnx import read_onnx
     from nearfab.quantize.fidelity import relative_error
-    from nearfab.stages.gates import accuracy, mismatches
+    from nearfab.stages.gates import mismatches
 
     run, network = job.run, read_onnx(job.out / OUTPUT)
     validation, target, judge = run.dataset.validation, _target(run), _judge(run)
