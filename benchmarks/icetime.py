@@ -14,17 +14,20 @@ from nearfab.core.settings.device import DeviceSettings
 from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.shell.bitstream import build_bitstream
 from nearfab.toolchain.routing import reported_mhz
+from tests.hardware.cores import network
 from tests.hardware.icetime import icetime_mhz, write_slow_core
-from tests.strategies import random_network
 
 
 def cores(board: Board, scratch: Path) -> Iterator[tuple[str, Path]]:
-    for bits in (32, 40, 64):
+    for bits in (16, 32, 64):
         yield f"a DSP into a {bits}-bit adder", write_slow_core(scratch / f"slow{bits}", bits)
-    for seed, multipliers in (1, 8), (2, 16), (7, 24):
-        settings, rtl = FirmwareSettings(max_multipliers=multipliers), scratch / f"random{seed}"
-        find_plan(random_network(seed, blocks=2), board.chip, settings).write(rtl)
-        yield f"random network {seed}", rtl
+    for multipliers in (10, 24):
+        settings, rtl = (
+            FirmwareSettings(max_multipliers=multipliers),
+            scratch / f"random{multipliers}",
+        )
+        find_plan(network(), board.chip, settings).write(rtl)
+        yield f"a small network, with up to {multipliers} multipliers", rtl
 
 
 def main() -> None:
