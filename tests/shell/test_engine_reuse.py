@@ -7,6 +7,7 @@ from nearfab.core.board import load_board
 from nearfab.core.errors import GateFailed
 from nearfab.core.settings.device import DeviceSettings
 from nearfab.shell import bitstream
+from nearfab.sim.connect import open_device
 from nearfab.sim.test_bench import write_test_bench
 from nearfab.toolchain import engine_cache
 from tests.hardware.reading_core import FROM_FLASH
@@ -19,6 +20,7 @@ class SynthesisError(Exception):
     pass
 
 
+@pytest.mark.needs("icebox_vlog")
 def test_a_new_program_reuses_the_routed_engine_and_is_still_checked(
     tmp_path, monkeypatch, fake_program
 ):
@@ -45,6 +47,10 @@ def test_a_new_program_reuses_the_routed_engine_and_is_still_checked(
     assert {name for name in before if before[name] != after[name]} == {"weights.bin", DEVICE_FILE}
     info = DeviceInfo.load(second.path.with_name(DEVICE_FILE))
     assert (info.clock_mhz, info.logit_exponent) == (first.clock_mhz, -2)
+
+    images = RETRAINED.images(2)
+    device = open_device(second.path.parent, BOARD, level="bitstream")
+    assert (device.logits(images) == RETRAINED.logits(images)).all()
 
     with pytest.raises(GateFailed, match="test vectors wrong"):
         build("wrong", RETRAINED, answers=replace(RETRAINED, seed=2))
