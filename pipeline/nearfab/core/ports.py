@@ -28,6 +28,8 @@ CORE_PORTS = "core.json"
 VECTORS = "vectors.npz"
 RESIDENT_PROGRAM = "resident.bin"
 STREAMED_PROGRAM = "streamed.bin"
+SELF_TEST = "self-test"
+"""A folder with another program for the same engine: its ports, its parts and its vectors."""
 LINK_MODULE = "nearfab_link"
 LINK_VERILOG = "link.v"
 

@@ -1,5 +1,7 @@
 """From a compiled core to a bitstream, at the fastest clock that its routing allows."""
 
+import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +11,18 @@ from amaranth import Const
 from nearfab.core import progress
 from nearfab.core.board import Board
 from nearfab.core.errors import BadInput, GateFailed
-from nearfab.core.ports import VECTORS
+from nearfab.core.ports import CORE_VERILOG, SELF_TEST, VECTORS
 from nearfab.core.settings.device import DeviceSettings
 from nearfab.shell import baud
 from nearfab.shell.design import SOURCES, Design, write_design, write_verilog
 from nearfab.sim import gate_level
+from nearfab.sim.connect import simulate
+from nearfab.sim.vectors import check_vectors
 from nearfab.toolchain import engine_cache, routing, tools
 from nearfab.toolchain.families.base import NETLIST, Bitstream, OpenFamily, Resources, VendorFamily
+
+_SELF_TEST_CYCLES = 500_000
+"""More than it takes on any engine, for the driver's patience."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,7 @@ class _Request:
     design: Design
     family: OpenFamily
     settings: DeviceSettings
-    vectors: Path
+    rtl: Path
     goal_mhz: float
     asked: bool
     """Whether the user's frame rate needs that clock, or it is only the board's usual one."""
@@ -53,18 +60,32 @@ def build_bitstream(
 
     least = goal_mhz or design.planned.pll.mhz
     goal = next((t for t in design.timings if t.pll.mhz >= least), design.timings[-1])
-    request = _Request(design, family, settings, rtl / VECTORS, goal.pll.mhz, bool(goal_mhz))
+    request = _Request(design, family, settings, rtl, goal.pll.mhz, bool(goal_mhz))
     if design.spec.ports.program is None:
         return _build(request)
     with engine_cache.entry(_engine_key(request)) as entry:
-        reused = _reuse(request, entry)
-        if reused is None:
+        built = _reuse(request, entry)
+        if built is None:
             built = _build(request)
             _keep(request, built, entry)
-            return built
-    with progress.task("Checking the new program on the engine's netlist", 1):
-        gate_level.check_netlist(folder, board, request.vectors)
-    return reused
+    if (rtl / VECTORS).exists():
+        with progress.task("Starting a simulated board from the new weights", 1):
+            advice = "No setting causes this: please report it, with quantized.onnx."
+            check_vectors(simulate(folder, board, "rtl"), rtl / VECTORS, "The engine", advice)
+    return built
+
+
+def _check_netlist(request: _Request) -> None:
+    """An engine that will serve many models is checked with its self-test."""
+    folder, board, test = request.design.folder, request.family.board, request.rtl / SELF_TEST
+    if not test.exists():
+        return gate_level.check_netlist(folder, board, request.rtl / VECTORS)
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(test, Path(scratch, SELF_TEST))
+        for name in (CORE_VERILOG, NETLIST):
+            shutil.copyfile(folder / name, copy / name)
+        write_design(copy, board, copy, request.settings, _SELF_TEST_CYCLES)
+        gate_level.check_netlist(copy, board, copy / VECTORS)
 
 
 def _build(request: _Request) -> Bitstream:
@@ -72,7 +93,7 @@ def _build(request: _Request) -> Bitstream:
     synthesise(design)
     # The router uses one processor core, so this check costs no time on another.
     with ThreadPoolExecutor(1) as beside:
-        check = beside.submit(gate_level.check_netlist, folder, family.board, request.vectors)
+        check = beside.submit(_check_netlist, request)
         best, notes = routing.best_routing(
             folder,
             family,

@@ -6,22 +6,17 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
-from nearfab.board.driver import Device, DeviceError
 from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 from nearfab.core.board import Board
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.sim import compiled, event_driven, icestorm, pads
-from nearfab.sim.board import SIM, TIMEOUT, SimulatedBoard, baud_step_of
+from nearfab.sim.board import SIM, SimulatedBoard, baud_step_of
 from nearfab.sim.memories import Memories
 from nearfab.sim.netlist_cpp import Json
+from nearfab.sim.vectors import check_vectors
 from nearfab.toolchain import tools
 from nearfab.toolchain.families import family_of
 from nearfab.toolchain.families.base import NETLIST, STEP_CELL, OpenFamily
-
-# Large images get fewer test vectors, so that the check ends before routing does.
-_NETLIST_CYCLES = 2e6
 
 
 def check_possible(board: Board) -> None:
@@ -44,21 +39,12 @@ def check_netlist(folder: Path, board: Board, vectors: Path) -> None:
     """Synthesis can go wrong without a word, and no simulation of the Verilog would show it."""
     if not family_of(board).simulated_from or not vectors.exists():
         return
-    simulated = _simulate(folder, board, _read_netlist)
-    info = simulated.info
-    image_cycles = info.clock_mhz * 1e6 / info.link_frames_per_second + info.latency_cycles
-    count = max(1, int(_NETLIST_CYCLES / image_cycles))
-    with np.load(vectors) as saved:
-        images, expected = saved["images"][:count], saved["logits"][:count]
-    try:
-        logits = Device(simulated, info, TIMEOUT).logits(images)
-    except DeviceError as error:
-        raise GateFailed(f"The synthesised netlist fails in simulation. {error}") from None
-    if wrong := np.any(logits != expected, axis=1).sum():
-        raise GateFailed(
-            f"The synthesised netlist gets {wrong} of {len(expected)} test vectors wrong. If the "
-            "Verilog is as compile left it, Yosys is at fault: report it, with its version."
-        )
+    check_vectors(
+        _simulate(folder, board, _read_netlist),
+        vectors,
+        "The synthesised netlist",
+        "If the Verilog is as compile left it, Yosys is at fault: report it, with its version.",
+    )
 
 
 def _simulate(

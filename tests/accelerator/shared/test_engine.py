@@ -1,5 +1,6 @@
 """The gateware, simulated at its ports."""
 
+import shutil
 import subprocess
 
 import numpy as np
@@ -11,6 +12,7 @@ from nearfab.accelerator.shared.search import lay_out
 from nearfab.core import reference
 from nearfab.core.board import load_board
 from nearfab.core.integer import lower
+from nearfab.core.ports import SELF_TEST, VECTORS
 from nearfab.sim.core import CoreSimulation
 from nearfab.sim.test_bench import write_test_bench
 from tests.accelerator.shared.engines import ROOMY, sketched
@@ -62,6 +64,15 @@ def test_one_engine_runs_other_networks_and_streams_what_is_not_resident(tmp_pat
     images = random_images(network.input_shape, 4)
     found = CoreSimulation(tmp_path / "large").run(images, patience=1_000_000).logits
     assert not np.array_equal(found, reference.logits(network, images))
+
+
+def test_the_self_test_runs_on_the_models_engine(tmp_path):
+    written(random_network(2), ICEBREAKER, 4, 8, tmp_path)
+    shutil.copy(tmp_path / "core.v", tmp_path / SELF_TEST)
+    with np.load(tmp_path / SELF_TEST / VECTORS) as vectors:
+        found = CoreSimulation(tmp_path / SELF_TEST).run(vectors["images"]).logits
+        np.testing.assert_array_equal(found, vectors["logits"])
+    assert len(np.unique(found)) == found.size
 
 
 @pytest.mark.needs("iverilog")

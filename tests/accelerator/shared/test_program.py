@@ -12,6 +12,8 @@ from nearfab.accelerator.shared import passes, schedule
 from nearfab.accelerator.shared.plan import ArraySize
 from nearfab.accelerator.shared.program import encode, runs_of
 from nearfab.accelerator.shared.search import ARRAYS, lay_out
+from nearfab.accelerator.shared.self_test import self_test
+from nearfab.accelerator.shared.spec import Run, Widths
 from nearfab.core import reference
 from nearfab.core.board import load_board
 from nearfab.core.integer import lower
@@ -131,3 +133,14 @@ def test_the_interpreter_notices_missing_padding(monkeypatch):
     steps = [{"type": "conv", "units": 4, "kernel": 3, "padding": "same"}]
     with pytest.raises(AssertionError, match="not equal"):
         check(planned(sketched(steps, (6, 6, 4))))
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 1), (28, 28, 1), (49, 10, 1), (96, 96, 3), (1, 1, 640)])
+def test_the_self_test_needs_only_the_usual_engine_and_uses_all_of_it(shape):
+    spec = replace(planned(random_network(0)).spec, image=shape, widths=Widths())
+    plan = planned(self_test(spec, PIXELS)[0])
+    assert plan.spec.widths == Widths()
+    kinds = {kind for each in plan.passes for kind in runs_of(spec, each).kinds.tolist()}
+    assert kinds == {Run.DENSE, Run.DIAGONAL, Run.ZERO}
+    assert {each.scale.only_negative for each in plan.passes if each.scale} == {False, True}
+    assert any(each.rows.ends.sum() > 1 for each in plan.passes)

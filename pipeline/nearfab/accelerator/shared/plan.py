@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+import shutil
+from contextlib import suppress
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import tomli_w
 from pydantic import PositiveInt
 
 from nearfab.accelerator.plan import Plan
-from nearfab.accelerator.shared.passes import Pass
+from nearfab.accelerator.shared.operations import operations, widths_for
+from nearfab.accelerator.shared.passes import Pass, passes
 from nearfab.accelerator.shared.program import encode
 from nearfab.accelerator.shared.rtl.core import SharedCore
+from nearfab.accelerator.shared.schedule import find_schedule
+from nearfab.accelerator.shared.self_test import self_test
 from nearfab.accelerator.shared.spec import EngineSpec
-from nearfab.core.ports import RESIDENT_PROGRAM, STREAMED_PROGRAM, CorePorts, ProgramPorts
+from nearfab.core import reference
+from nearfab.core.errors import DoesNotFit
+from nearfab.core.integer import lower
+from nearfab.core.ports import (
+    CORE_PORTS,
+    RESIDENT_PROGRAM,
+    SELF_TEST,
+    STREAMED_PROGRAM,
+    VECTORS,
+    CorePorts,
+    ProgramPorts,
+)
 from nearfab.core.settings.section import Section, Stored
 
 _CLEARED_RAM = re.compile(
@@ -77,6 +94,32 @@ class SharedPlan(Plan):
     def write(self, folder: Path) -> None:
         super().write(folder)
         self.write_program(folder)
+        shutil.rmtree(folder / SELF_TEST, ignore_errors=True)
+        if self.memories:
+            with suppress(DoesNotFit):
+                self._write_self_test(folder / SELF_TEST)
+
+    def _write_self_test(self, folder: Path) -> None:
+        """Nothing is written for an unusual engine that cannot run it."""
+        spec, samples = self.spec, self.model.network.input_format
+        assert samples
+        network, images = self_test(spec, samples)
+        model = lower(network)
+        image, work = operations(model)
+        needed = astuple(widths_for(image, work))
+        if any(need > have for need, have in zip(needed, astuple(spec.widths), strict=True)):
+            return
+        found = passes(spec, find_schedule(spec, image, work, spec.map_words))
+        # Most of it is streamed, since the resident RAM may be small.
+        streamed = [at % 8 > 0 for at in range(len(found) - 1)] + [False]
+        test = replace(self, model=model, passes=found, streamed=streamed)
+        folder.mkdir()
+        test.write_program(folder)
+        (folder / CORE_PORTS).write_text(test.ports.model_dump_json(exclude_none=True))
+        logits = reference.logits(network, np.ldexp(images, samples.exponent))
+        np.savez_compressed(
+            folder / VECTORS, images=images % (1 << 8 * self.ports.sample_bytes), logits=logits
+        )
 
     def write_program(self, folder: Path) -> None:
         if self.memories:
