@@ -155,6 +155,8 @@ class Ice40(OpenFamily):
             "dfflegalize -cell $_DFF_?_ 0 -cell $_DFFE_?P_ 0 -cell $_DFF_?P?_ 0"
             " -cell $_DFFE_?P?P_ 0 -cell $_SDFF_?P?_ 0 -cell $_SDFFCE_?P?P_ 0"
             " -mince 5 -minsrst 5",
+            # A wire between LUTs takes 1.8 ns. Told less, ABC saves LUTs with chains of five.
+            "scratchpad -set synth_ice40.abc9.W 1800",
             f"{synthesise} -run map_ffs:check",
         ]
 
