@@ -8,26 +8,19 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from nearfab.accelerator.planner import find_plan
 from nearfab.core.board import Board, load_board
 from nearfab.core.settings.device import DeviceSettings
-from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.shell.bitstream import build_bitstream
 from nearfab.toolchain.routing import reported_mhz
-from tests.hardware.cores import network
+from tests.hardware.cores import compile_for
 from tests.hardware.icetime import icetime_mhz, write_slow_core
 
 
 def cores(board: Board, scratch: Path) -> Iterator[tuple[str, Path]]:
     for bits in (16, 32, 64):
         yield f"a DSP into a {bits}-bit adder", write_slow_core(scratch / f"slow{bits}", bits)
-    for multipliers in (10, 24):
-        settings, rtl = (
-            FirmwareSettings(max_multipliers=multipliers),
-            scratch / f"random{multipliers}",
-        )
-        find_plan(network(), board.chip, settings).write(rtl)
-        yield f"a small network, with up to {multipliers} multipliers", rtl
+    compile_for(board, scratch / "small")
+    yield "a small network", scratch / "small"
 
 
 def main() -> None:
