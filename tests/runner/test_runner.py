@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -172,8 +173,9 @@ def test_bad_input_that_a_stage_finds_changes_nothing_either(done, toy, builds):
 
 def test_a_model_too_large_for_the_board_trains_and_freezes_but_goes_no_further(toy, builds):
     Path("huge.toml").write_text(RECIPE.format(units=20_000))
+    builds = partial(builds, board="upduino3")
     with pytest.raises(DoesNotFit):
-        api.run("data.npz", model="huge.toml")
+        api.run("data.npz", model="huge.toml", board="upduino3")
     assert toy.built == []
     assert builds("data.npz", model="huge.toml", command=api.freeze) == ["train", "freeze"]
     assert "cannot go on to quantize" in report()["warnings"][0]

@@ -26,8 +26,8 @@ from nearfab.sim import compiled
 FRAMES_PER_RUN = 32
 """Frames that go back to back through one copy of the core. Runs share the processor's cores."""
 PATIENCE_CYCLES = 500_000_000
-_LUT_CYCLES = 2e11
-"""About twenty CPU seconds of simulation."""
+_LUT_CYCLES = 6e10
+"""About eight CPU seconds of simulation."""
 
 
 def affordable_images(most: int, interval_cycles: int, luts: int) -> int:

@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 
 _TEST_VECTORS = 10
 _C_IMAGES, _RTL_IMAGES = 1000, 256
-_C_MACS = 1_500_000_000
-"""About twenty CPU seconds of C simulation."""
+_C_MACS = 600_000_000
+"""About eight CPU seconds of C simulation."""
 _MOST_VITIS_WEIGHTS = 400_000
 
 

@@ -15,6 +15,6 @@ class DeviceSettings(Section):
     router_tries: PositiveInt = 3
     """How many seeds to try when routing fails or the clock falls short. The best one is kept."""
     images: PositiveInt | None = None
-    """Test images for device-test. The default is 100 on a simulated board, all on a real one."""
+    """Test images for device-test. The default is up to 100 if simulated, and all on a board."""
     timeout_seconds: PositiveFloat = 4
     """Give up on a board that has not answered for this long, beyond the time an image needs."""
