@@ -1,4 +1,4 @@
-"""What the engine costs in logic. `python -m benchmarks.firmware shared` checks it by synthesis."""
+"""What the engine costs in logic. `python -m benchmarks.shared.scale` compares it with a build."""
 
 from nearfab.accelerator.parts.arithmetic import levels
 from nearfab.accelerator.parts.logic import Logic, adder, select, tree
