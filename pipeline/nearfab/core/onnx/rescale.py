@@ -207,7 +207,9 @@ def _thresholded(real: Conv, source: Grid) -> Conv | None:
     sign, gain = np.where(scale < 0, -1.0, 1.0), np.abs(scale) * unit
 
     def level(totals: Reals) -> Reals:
-        return reference.round_to(output, reference.activate(activation, totals)) / step
+        return np.asarray(
+            reference.round_to(output, reference.activate(activation, totals)) / step, np.float64
+        )
 
     lowest, highest = level(np.array([-1e30, 1e30]))
     levels = np.arange(lowest + 1, highest + 1)[:, None]
