@@ -59,4 +59,5 @@ class Accelerator:
     def build(self) -> dict[str, Any]:
         from nearfab.shell.bitstream import build_bitstream
 
-        return vars(build_bitstream(self.folder, self.board, self.folder / "bitstream"))
+        folder, cycles = self.folder / "bitstream", self.plan.latency_cycles
+        return vars(build_bitstream(self.folder, self.board, folder, latency_cycles=cycles))

@@ -78,7 +78,7 @@ def build_bitstream(
 def _check_netlist(request: _Request) -> None:
     """An engine that will serve many models is checked with its self-test."""
     folder, board, test = request.design.folder, request.family.board, request.rtl / SELF_TEST
-    if not test.exists():
+    if not (request.design.store and test.exists()):
         return gate_level.check_netlist(folder, board, request.rtl / VECTORS)
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(test, Path(scratch, SELF_TEST))

@@ -18,6 +18,7 @@ from nearfab.accelerator.limits import Limits
 from nearfab.accelerator.streaming import costs
 from nearfab.accelerator.streaming.engines import Engine, Folding, Workload, workloads
 from nearfab.accelerator.streaming.layout import StreamingPlan, place
+from nearfab.core.chip import Chip
 from nearfab.core.errors import BadInput, DoesNotFit
 from nearfab.core.integer import IntegerNetwork
 from nearfab.core.network import INPUT
@@ -38,10 +39,20 @@ def find_plan(
     model: IntegerNetwork, limits: Limits, rate: float | None, latency: bool
 ) -> StreamingPlan:
     """The smallest plan that reaches `rate`; or else, or without one, the fastest that fits."""
+    # A LUT holds 16 bits at the very most, so past that no search can help.
+    if obstacle := _too_many_weights(model, limits.chip, 2 * limits.chip.luts):
+        raise DoesNotFit(obstacle)
     search = _Search(model, limits)
     if rate and (plan := search.smallest(math.floor(limits.chip.clock_mhz * 1e6 / rate))):
         return plan
     return search.quickest() if latency and not rate else search.fastest()
+
+
+def _too_many_weights(model: IntegerNetwork, chip: Chip, bytes_in_logic: int = 0) -> str:
+    weights, held = model.weight_bytes, chip.brams * math.prod(fabric_of(chip).bram_shapes[0]) // 8
+    if weights <= held + bytes_in_logic:
+        return ""
+    return f"The weights take {weights:,} bytes, and the block RAM holds {held:,}"
 
 
 def _uses(plan: StreamingPlan) -> tuple[int, int, int]:
@@ -124,10 +135,8 @@ class _Search:
         return [plan for plan in plans if not self._limits.shortage(*_uses(plan))]
 
     def _obstacle(self) -> str:
-        chip, weights = self._limits.chip, self._model.weight_bytes
-        width, depth = fabric_of(chip).bram_shapes[0]
-        if weights > (held := chip.brams * width * depth // 8):
-            return f"The weights take {weights:,} bytes, and the block RAM holds {held:,}"
+        if obstacle := _too_many_weights(self._model, self._limits.chip):
+            return obstacle
         nearest = min(self._plans.values(), key=lambda plan: self._limits.fullness(*_uses(plan)))
         return f"At its smallest the network needs {self._limits.shortage(*_uses(nearest))}"
 
