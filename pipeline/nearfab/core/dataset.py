@@ -33,8 +33,3 @@ class Dataset:
     def shape(self) -> tuple[int, int, int]:
         _, height, width, channels = self.train.images.shape
         return height, width, channels
-
-    @property
-    def is_signal(self) -> bool:
-        """Whether a sample is 1 x steps x channels, rather than an image."""
-        return self.shape[0] == 1

@@ -32,6 +32,8 @@ SELF_TEST = "self-test"
 """A folder with another program for the same engine: its ports, its parts and its vectors."""
 LINK_MODULE = "nearfab_link"
 LINK_VERILOG = "link.v"
+LINK_BUFFER_BESIDE_SPRAM = 2048
+"""Bytes, once the core has taken all single-port RAM: four of an UltraPlus's block RAMs."""
 
 
 class ProgramPorts(Section):

@@ -20,6 +20,7 @@ from nearfab.core.ports import (
     CORE_MODULE,
     CORE_PORTS,
     CORE_VERILOG,
+    LINK_BUFFER_BESIDE_SPRAM,
     LINK_MODULE,
     LINK_VERILOG,
     RESIDENT_PROGRAM,
@@ -39,8 +40,6 @@ from nearfab.toolchain.families.base import OpenFamily
 from nearfab.toolchain.loader import WEIGHTS_FILE
 
 SOURCES = (CORE_VERILOG, LINK_VERILOG, "top.v")
-# For the link, when the core leaves it no single-port RAM: four of an UltraPlus's block RAMs.
-_BUFFER_BESIDE_SPRAM = 2048
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ def write_design(
         store = StoreSpec.of(board, ports.program)
         timings = _suited_to(store, timings)
         if ports.program.in_spram:
-            buffer_bytes, spram = min(buffer_bytes, _BUFFER_BESIDE_SPRAM), False
+            buffer_bytes, spram = min(buffer_bytes, LINK_BUFFER_BESIDE_SPRAM), False
         # One bitstream serves every program, whatever its logits mean.
         engine = ports.model_dump_json(exclude={"classes", "logit_exponent"})
         description = image.MAGIC + engine.encode()

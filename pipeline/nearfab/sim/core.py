@@ -64,8 +64,6 @@ class CoreSimulation:
         self.ports = CorePorts.model_validate_json((folder / CORE_PORTS).read_bytes())
         program = self.ports.program
         sources, defines = [folder / CORE_VERILOG], {"HAS_PROGRAM": int(bool(program))}
-        if "SB_SPRAM" in sources[0].read_text():
-            sources.append(HW / "sim/spram.v")
         self.library = compiled.build(sources, CORE_MODULE, HW / "sim/core.cpp", defines)
         self._feeds = (_Feed * 2)()
         if program:

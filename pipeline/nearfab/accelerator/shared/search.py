@@ -25,7 +25,7 @@ from nearfab.core.board import SPRAM_WORDS
 from nearfab.core.errors import BadInput, DoesNotFit
 from nearfab.core.integer import IntegerNetwork
 from nearfab.core.network import INPUT
-from nearfab.core.ports import ProgramPorts
+from nearfab.core.ports import LINK_BUFFER_BESIDE_SPRAM, ProgramPorts
 from nearfab.toolchain.families import fabric_of
 
 ARRAYS = ((2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16), (16, 32))
@@ -37,8 +37,6 @@ _MOST_UNASKED = 128
 _MAP_SHARE, _WORTH_RESIDENCE = 1 / 3, 1.03
 """Block RAM that is spread over the whole chip does the same, so more is taken only if it pays."""
 _DEEPEST_CACHE, _DEEPEST_RAM = 1 << 12, 1 << 18
-_LINK_BUFFER_BITS = 8 * 2048
-"""In block RAM, once the engine has taken all single-port RAM."""
 _IMAGE_HEADER_BYTES = 256
 
 
@@ -215,7 +213,7 @@ class _Sizing:
         """All but the resident program's."""
         # The weight store has a FIFO, and the flash's start-up script.
         store = self._ram_blocks(spec, 1) + 1 if self._chip.flash else 0
-        link = _LINK_BUFFER_BITS // math.prod(self._fabric.bram_shapes[-1])
+        link = 8 * LINK_BUFFER_BESIDE_SPRAM // math.prod(self._fabric.bram_shapes[-1])
         return spec.brams + store + link * self._program_in_spram(spec)
 
     def _memories(self, spec: EngineSpec, words: int) -> list[tuple[ProgramPorts | None, int]]:
