@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from hypothesis import strategies as st
 
-from nearfab.core import reference
+from nearfab.core import functions, reference
 from nearfab.core.network import (
     INPUT,
     LINEAR,
@@ -13,14 +13,18 @@ from nearfab.core.network import (
     RELU,
     Activation,
     Add,
+    Concat,
     Conv,
     Format,
     Network,
     Pool,
+    Product,
+    Table,
     Window,
 )
 
 seeds = st.integers(0, 2**32 - 1)
+EXTRA_BLOCKS = ("table", "concat", "excite", "product", "border_average")
 
 
 def random_images(shape, count, seed=0):
@@ -31,13 +35,21 @@ def random_images(shape, count, seed=0):
     return images
 
 
-def random_network(seed, blocks=None, shape=None):
-    """A small network whose ranges are calibrated, so that its logits depend on its input."""
+def random_network(seed, blocks=None, shape=None, extra=()):
+    """A small network whose ranges are calibrated, so that its logits depend on its input.
+
+    It holds at least one of the `extra` blocks, which are named in EXTRA_BLOCKS.
+    """
     builder = _Builder(seed, shape)
     kinds = [builder.conv] * 3 + [builder.pool] * 2 + [builder.residual, builder.depthwise]
-    for _ in range(blocks or builder.pick(1, 2, 3, 4)):
-        builder.pick(*kinds)()
+    extras = [getattr(builder, name) for name in extra]
+    count = blocks or builder.pick(1, 2, 3, 4)
+    certain = builder.rng.integers(count) if extra else None
+    for block in range(count):
+        builder.pick(*(extras if block == certain else kinds + extras))()
     builder.head()
+    if "table" in extra and builder.pick(True, False, False, False):
+        builder.table()
     return Network(builder.input_shape, tuple(builder.layers), PIXELS)
 
 
@@ -126,6 +138,51 @@ class _Builder:
             self.conv(self.pick(Window((3, 3), pads=(1, 1, 1, 1)), Window((1, 1))), channels)
         name = self.named("add")["name"]
         self.add(Add(name=name, inputs=(self.last, skip), activation=self.activation()))
+
+    def border_average(self):
+        kernel = self.pick((3, 3), (3, 3), (2, 2), (1, 3), (3, 4))
+        pads = [size // 2 for size in kernel] + [self.pick(size // 2, size - 1) for size in kernel]
+        window = Window(kernel, self.pick((1, 1), (1, 1), (2, 2)), tuple(pads))
+        self.add(Pool(**self.named("mean"), kind="average", window=window, counts_padding=False))
+
+    def table(self):
+        if self.layers and self.layers[-1].output is None:
+            self.add(self.layers.pop())
+        channels, reach = self.shape[2], max(np.abs(self.maps[self.last]).max(), 2.0**-6)
+        gains = 2.0 ** self.rng.integers(0, self.pick(1, 2, 4), channels)
+        self.add(
+            Table(
+                **self.named("table"),
+                function=self.pick(functions.HARD_SWISH, *functions.NAMED.values()),
+                input_gains=gains * reach / 8,
+                output_gains=self.pick(np.ones(channels), gains),
+            )
+        )
+
+    def concat(self):
+        source, branches = self.last, [self.last] * self.pick(0, 1, 1)
+        for _ in range(self.pick(2, 2, 3) - len(branches)):
+            self.last = source
+            self.conv(self.pick(Window((3, 3), pads=(1, 1, 1, 1)), Window((1, 1))))
+            branches.insert(self.pick(0, len(branches)), self.last)
+        name, activation = self.named("concat")["name"], self.pick(LINEAR, LINEAR, RELU)
+        self.add(Concat(name=name, inputs=tuple(branches), activation=activation))
+
+    def excite(self):
+        """Squeeze and excite: a map times a vector that is computed from its mean."""
+        source, (rows, columns, channels) = self.last, self.shape
+        self.add(Pool(**self.named("mean"), kind="average", window=Window((rows, columns))))
+        if self.pick(True, False):
+            self.conv(Window((1, 1)), groups=1, activation=RELU)
+        self.conv(Window((1, 1)), channels, 1)
+        self.add(Product(name=self.named("product")["name"], inputs=(source, self.last)))
+
+    def product(self):
+        source = self.last
+        if self.pick(True, True, False):
+            self.conv(self.pick(Window((3, 3), pads=(1, 1, 1, 1)), Window((1, 1))), self.shape[2])
+        name = self.named("product")["name"]
+        self.add(Product(name=name, inputs=(self.last, source), activation=self.activation()))
 
     def head(self):
         if self.pick(True, False, False):

@@ -15,8 +15,20 @@ from hls4ml.model import ModelGraph
 from nearfab.backend import extensions
 from nearfab.backend.plugin import NAME
 from nearfab.backend.rewrites import is_depthwise, without_groups
+from nearfab.core.errors import BadInput
 from nearfab.core.integer import Grid, IntegerLayer, lower
-from nearfab.core.network import INPUT, Add, Conv, Format, Layer, Network, Pool
+from nearfab.core.network import (
+    INPUT,
+    Add,
+    Concat,
+    Conv,
+    Format,
+    Layer,
+    Network,
+    Pool,
+    Product,
+    Table,
+)
 from nearfab.core.onnx.builder import CHANNELS_LAST, GraphBuilder, exact_format
 from nearfab.core.onnx.write import window_attributes
 
@@ -128,6 +140,8 @@ class _Writer:
                     first = self.graph.node("Add", layer.name, [first, term])
                     self._type(first, result=total)
                 return first
+            case Concat() | Product() | Table():
+                raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
         assert_never(layer)
 
     def _conv(self, conv: Conv, source: str, total: str) -> str:

@@ -12,7 +12,19 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nearfab.core.errors import BadInput
-from nearfab.core.network import INPUT, Add, Conv, Layer, Network, Pool, ResponseNorm
+from nearfab.core.functions import Lookup
+from nearfab.core.network import (
+    INPUT,
+    Add,
+    Concat,
+    Conv,
+    Layer,
+    Network,
+    Pool,
+    Product,
+    ResponseNorm,
+    Table,
+)
 
 Integers = NDArray[np.int64]
 
@@ -20,6 +32,9 @@ MAX_WEIGHT_BITS = 16
 MAX_SLOPE_BITS = 16
 MAX_TOTAL_BITS = 52
 """Totals stay exact in float64, which the reference computes in."""
+MAX_TABLE_INPUT_BITS = 12
+MAX_TABLE_OUTPUT_BITS = 24
+"""A model's file stores a table's results as float32."""
 _ANY_EXPONENT = 1 << 20
 """Zero lies on every grid."""
 
@@ -120,6 +135,23 @@ class IntegerPool(BaseIntegerLayer):
 
 
 @dataclass(frozen=True, eq=False)
+class IntegerBorderAverage(BaseIntegerLayer):
+    """An average that leaves its padding out. `Window.areas` gives the area at each position.
+
+    total = (the window's sum x multiplier(area) + offset) >> drop
+    """
+
+    layer: Pool
+    one: int
+    """The multiplier for an area of one pixel."""
+    offset: int
+    drop: int
+
+    def multiplier(self, area: int) -> int:
+        return -(-self.one // area)
+
+
+@dataclass(frozen=True, eq=False)
 class IntegerAdd(BaseIntegerLayer):
     """total = sum of (input << its shift)"""
 
@@ -127,7 +159,52 @@ class IntegerAdd(BaseIntegerLayer):
     shifts: tuple[int, ...]
 
 
-IntegerLayer = IntegerConv | IntegerPool | IntegerAdd
+@dataclass(frozen=True, eq=False)
+class IntegerConcat(BaseIntegerLayer):
+    """total = the input that holds the channel << its shift"""
+
+    layer: Concat
+    shifts: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerProduct(BaseIntegerLayer):
+    """total = first input x second input"""
+
+    layer: Product
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerTable(BaseIntegerLayer):
+    """total = tables[choice[channel], input - the lowest input]
+
+    The tables hold activated and rounded results, so the tail changes nothing.
+    """
+
+    layer: Table
+    tables: Integers
+    """Distinct tables x one entry for each integer of the input's span."""
+    choice: Integers
+
+    @property
+    def lookup(self) -> Lookup:
+        """The whole layer as a function of real values."""
+        (source,) = self.inputs
+        values = np.ldexp(self.tables, self.tail.result.exponent)
+        return Lookup(
+            values, self.choice, source.span.low, source.exponent, self.layer.function.name
+        )
+
+
+IntegerLayer = (
+    IntegerConv
+    | IntegerPool
+    | IntegerBorderAverage
+    | IntegerAdd
+    | IntegerConcat
+    | IntegerProduct
+    | IntegerTable
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -207,6 +284,12 @@ def lower_layer(layer: Layer, inputs: tuple[Grid, ...]) -> IntegerLayer:
             return _lower_pool(layer, *inputs)
         case Add():
             return _lower_add(layer, inputs)
+        case Concat():
+            return _lower_concat(layer, inputs)
+        case Product():
+            return _lower_product(layer, *inputs)
+        case Table():
+            return _lower_table(layer, *inputs)
         case ResponseNorm():
             raise _inexact(layer, "has no integer form", "use batch norm in its place")
     assert_never(layer)
@@ -258,14 +341,15 @@ def _lower_conv(conv: Conv, source: Grid) -> IntegerConv:
     )
 
 
-def _lower_pool(pool: Pool, source: Grid) -> IntegerPool:
+def _lower_pool(pool: Pool, source: Grid) -> IntegerPool | IntegerBorderAverage:
+    empty = any(pad >= pool.window.kernel[side % 2] for side, pad in enumerate(pool.window.pads))
+    if empty and (pool.kind == "max" or pool.skips_padding):
+        raise _inexact(pool, "has windows that hold only padding", "pad it less")
     if pool.kind == "max":
-        if any(pad >= pool.window.kernel[side % 2] for side, pad in enumerate(pool.window.pads)):
-            raise _inexact(pool, "has windows that hold only padding", "pad it less")
         return IntegerPool(pool, (source,), _tail(pool, source))
     area = pool.window.area
     sums = source.span * area
-    if area.bit_count() == 1:
+    if area.bit_count() == 1 and not pool.skips_padding:
         total = Grid(sums, source.exponent - (area.bit_length() - 1))
         return IntegerPool(pool, (source,), _tail(pool, total))
     if pool.output is None or pool.activation.slope not in (0, 1):
@@ -277,16 +361,67 @@ def _lower_pool(pool: Pool, source: Grid) -> IntegerPool:
     if pool.output.rounding == "even":
         guard += area.bit_length() + 1
     drop = ((sums.high - sums.low) * area).bit_length()
-    multiplier = -(-(1 << guard + drop) // area)
-    total = Grid(source.span * (1 << guard), source.exponent - guard)
-    return IntegerPool(pool, (source,), _tail(pool, total), multiplier, -sums.low, drop)
+    one = 1 << guard + drop
+    tail = _tail(pool, Grid(source.span * (1 << guard), source.exponent - guard))
+    if pool.skips_padding:
+        return IntegerBorderAverage(pool, (source,), tail, one, -sums.low, drop)
+    return IntegerPool(pool, (source,), tail, -(-one // area), -sums.low, drop)
+
+
+def _aligned(inputs: tuple[Grid, ...]) -> tuple[int, tuple[int, ...], list[Span]]:
+    """The finest of the inputs' exponents, and each input's shift to it and span on it."""
+    exponent = min(grid.exponent for grid in inputs)
+    shifts = tuple(grid.exponent - exponent for grid in inputs)
+    spans = [grid.span * (1 << shift) for grid, shift in zip(inputs, shifts, strict=True)]
+    return exponent, shifts, spans
 
 
 def _lower_add(add: Add, inputs: tuple[Grid, ...]) -> IntegerAdd:
-    exponent = min(grid.exponent for grid in inputs)
-    shifts = tuple(grid.exponent - exponent for grid in inputs)
-    spans = (grid.span * (1 << shift) for grid, shift in zip(inputs, shifts, strict=True))
+    exponent, shifts, spans = _aligned(inputs)
     return IntegerAdd(add, inputs, _tail(add, Grid(sum(spans, Span(0, 0)), exponent)), shifts)
+
+
+def _lower_concat(concat: Concat, inputs: tuple[Grid, ...]) -> IntegerConcat:
+    exponent, shifts, spans = _aligned(inputs)
+    span = Span(min(span.low for span in spans), max(span.high for span in spans))
+    return IntegerConcat(concat, inputs, _tail(concat, Grid(span, exponent)), shifts)
+
+
+def _lower_product(product: Product, first: Grid, second: Grid) -> IntegerProduct:
+    total = Grid(first.span * second.span, first.exponent + second.exponent)
+    return IntegerProduct(product, (first, second), _tail(product, total))
+
+
+def _lower_table(table: Table, source: Grid) -> IntegerTable:
+    if source.span.bits > MAX_TABLE_INPUT_BITS:
+        raise _inexact(
+            table,
+            f"looks up values of {source.span.bits} bits",
+            f"quantize its input to at most {MAX_TABLE_INPUT_BITS}",
+        )
+    traits = [table.input_gains, table.output_gains]
+    if isinstance(table.function, Lookup):
+        traits.append(table.function.choice.astype(np.float64))
+    _, examples, kinds = np.unique(traits, axis=1, return_index=True, return_inverse=True)
+    inputs = np.ldexp(np.arange(source.span.low, source.span.high + 1.0), source.exponent)
+    values = table.activation(table.for_channels(examples).total(inputs[:, None])).T
+    if table.output is not None:
+        values, exponent = table.output.round(values), table.output.exponent
+    if not np.isfinite(values).all():
+        raise _inexact(table, "has no result for some of its inputs", "clip them ahead of it")
+    if table.output is None:
+        exponent = int(unit_exponents(values.reshape(-1, 1))[0])
+    steps = np.ldexp(values, -exponent)
+    if np.abs(steps).max() > 1 << MAX_TABLE_OUTPUT_BITS:
+        raise _inexact(
+            table,
+            f"has results wider than {MAX_TABLE_OUTPUT_BITS} bits",
+            "quantize its output straight after it",
+        )
+    tables, distinct = np.unique(steps.astype(np.int64), axis=0, return_inverse=True)
+    span = Span.around(tables)
+    tail = Tail(span, 1, 1, 0, False, Grid(span, exponent))
+    return IntegerTable(table, (source,), tail, tables, distinct.ravel()[kinds.ravel()])
 
 
 def _tail(layer: Layer, total: Grid) -> Tail:

@@ -8,7 +8,7 @@ quantized network they are integers times a power of two, and `core.integer` rec
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, assert_never
 
@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.errors import BadInput
+from nearfab.core.functions import Function
 
 Shape = tuple[int, int, int]
 Pair = tuple[int, int]
@@ -45,6 +46,13 @@ class Format:
     def high(self) -> int:
         return (1 << self.bits - 1) - 1 if self.signed else (1 << self.bits) - 1 - self.narrow
 
+    def round(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
+        steps = values * 2.0**-self.exponent
+        (np.floor if self.rounding == "floor" else np.rint)(steps, out=steps)
+        np.clip(steps, self.low, self.high, out=steps)
+        steps *= 2.0**self.exponent
+        return steps
+
 
 PIXELS = Format(bits=8, signed=False, exponent=0)
 
@@ -55,6 +63,13 @@ class Activation:
 
     slope: float = 1.0
     ceiling: float | None = None
+
+    def __call__(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
+        if self.slope == 0:
+            values = np.maximum(values, 0)
+        elif self.slope != 1:
+            values = np.where(values < 0, values * self.slope, values)
+        return values if self.ceiling is None else np.minimum(values, self.ceiling)
 
 
 LINEAR = Activation()
@@ -78,6 +93,15 @@ class Window:
             (height + top + bottom - self.kernel[0]) // self.stride[0] + 1,
             (width + left + right - self.kernel[1]) // self.stride[1] + 1,
         )
+
+    def areas(self, height: int, width: int) -> NDArray[np.int64]:
+        """By output row and column, how many of the window's pixels are not padding."""
+        lengths = []
+        for axis, count in enumerate(self.positions(height, width)):
+            starts = np.arange(count) * self.stride[axis] - self.pads[axis]
+            ends = np.clip([starts, starts + self.kernel[axis]], 0, (height, width)[axis])
+            lengths.append(ends[1] - ends[0])
+        return np.outer(*lengths)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -143,10 +167,16 @@ class Conv(BaseLayer):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Pool(BaseLayer):
-    """Padding never wins a maximum. An average counts it as zeros, and divides by the area."""
+    """Padding never wins a maximum. An average counts it as zeros, or leaves it out."""
 
     kind: Literal["max", "average"]
     window: Window
+    counts_padding: bool = True
+
+    @property
+    def skips_padding(self) -> bool:
+        """Whether it is an average whose divisor is smaller at the borders."""
+        return self.kind == "average" and not self.counts_padding and any(self.window.pads)
 
     def output_shape(self, shapes: list[Shape]) -> Shape:
         (shape,) = shapes
@@ -159,6 +189,65 @@ class Add(BaseLayer):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class Concat(BaseLayer):
+    """The channels of its inputs, one input after another."""
+
+    def output_shape(self, shapes: list[Shape]) -> Shape:
+        if len({shape[:2] for shape in shapes}) > 1:
+            return super().output_shape(shapes)
+        return (*shapes[0][:2], sum(shape[2] for shape in shapes))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Product(BaseLayer):
+    """A map times a second one of the same shape, or times a 1x1 map with as many channels."""
+
+    def output_shape(self, shapes: list[Shape]) -> Shape:
+        first, second = shapes
+        return first if second == (1, 1, first[2]) else super().output_shape(shapes)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Table(BaseLayer):
+    """Any function of one value: function(x / input gain) * output gain.
+
+    The gains give each channel a scale of its own, although a map has one format: the layers on
+    either side store and read a channel times its gain. In hardware, each distinct pair of gains
+    is one table of results.
+    """
+
+    function: Function
+    input_gains: NDArray[np.floating]
+    output_gains: NDArray[np.floating]
+
+    @staticmethod
+    def plain(name: str, source: str, function: Function, channels: int) -> Table:
+        ones = np.ones(channels)
+        return Table(
+            name=name, inputs=(source,), function=function, input_gains=ones, output_gains=ones
+        )
+
+    def for_channels(self, channels: NDArray[np.integer]) -> Table:
+        """The layer for a map that holds only these channels."""
+        return replace(
+            self,
+            function=self.function.for_channels(channels),
+            input_gains=self.input_gains[channels],
+            output_gains=self.output_gains[channels],
+        )
+
+    def total(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
+        inner = self.function(values / self.input_gains.astype(values.dtype))
+        return inner * self.output_gains.astype(values.dtype)
+
+    def output_shape(self, shapes: list[Shape]) -> Shape:
+        (shape,) = shapes
+        if not len(self.input_gains) == len(self.output_gains) == shape[2]:
+            raise BadInput(f"Layer {self.name!r} needs a gain for each of {shape[2]} channels.")
+        return shape
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class ResponseNorm(BaseLayer):
     """Local response normalisation, with ONNX's parameters. It has no integer form."""
 
@@ -168,7 +257,7 @@ class ResponseNorm(BaseLayer):
     bias: float
 
 
-Layer = Conv | Pool | Add | ResponseNorm
+Layer = Conv | Pool | Add | Concat | Product | Table | ResponseNorm
 """Every dispatch on a layer's kind ends in `assert_never`, so mypy lists what a new kind needs."""
 
 
@@ -215,7 +304,7 @@ def window_of(layer: Layer) -> Window:
     match layer:
         case Conv() | Pool():
             return layer.window
-        case Add() | ResponseNorm():
+        case Add() | Concat() | Product() | Table() | ResponseNorm():
             return Window((1, 1))
     assert_never(layer)
 

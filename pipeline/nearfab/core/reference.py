@@ -11,17 +11,26 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from nearfab.core.integer import IntegerLayer, IntegerPool, lower
+from nearfab.core.integer import (
+    IntegerBorderAverage,
+    IntegerLayer,
+    IntegerPool,
+    IntegerTable,
+    lower,
+)
 from nearfab.core.network import (
     INPUT,
     Activation,
     Add,
+    Concat,
     Conv,
     Format,
     Layer,
     Network,
     Pool,
+    Product,
     ResponseNorm,
+    Table,
     Window,
 )
 
@@ -47,7 +56,11 @@ def maps(network: Network, images: NDArray) -> dict[str, Maps]:
 
 def apply(layer: Layer, inputs: list[Maps]) -> Maps:
     """One layer's output, in the float type of its inputs."""
-    return round_to(layer.output, activate(layer.activation, total(layer, inputs)))
+    kind = inputs[0].dtype
+    if isinstance(layer, Table) and layer.output is not None:
+        inputs = [inputs[0].astype(np.float64)]  # as `lower` fills its tables
+    result = round_to(layer.output, layer.activation(total(layer, inputs)))
+    return result.astype(kind, copy=False) if isinstance(layer, Table) else result
 
 
 def total(layer: Layer, inputs: list[Maps]) -> Maps:
@@ -59,27 +72,23 @@ def total(layer: Layer, inputs: list[Maps]) -> Maps:
             return _pool(layer, *inputs)
         case Add():
             return sum(inputs[1:], inputs[0])
+        case Concat():
+            return np.concatenate(inputs, axis=-1)
+        case Product():
+            return inputs[0] * inputs[1]
+        case Table():
+            return layer.total(*inputs)
         case ResponseNorm():
             return _normalise(layer, *inputs)
     assert_never(layer)
 
 
 def activate(activation: Activation, values: Maps) -> Maps:
-    if activation.slope == 0:
-        values = np.maximum(values, 0)
-    elif activation.slope != 1:
-        values = np.where(values < 0, values * activation.slope, values)
-    return values if activation.ceiling is None else np.minimum(values, activation.ceiling)
+    return activation(values)
 
 
 def round_to(grid: Format | None, values: Maps) -> Maps:
-    if grid is None:
-        return values
-    steps = values * 2.0**-grid.exponent
-    (np.floor if grid.rounding == "floor" else np.rint)(steps, out=steps)
-    np.clip(steps, grid.low, grid.high, out=steps)
-    steps *= 2.0**grid.exponent
-    return steps
+    return values if grid is None else grid.round(values)
 
 
 def windows(window: Window, values: Maps, fill: float = 0) -> Maps:
@@ -93,9 +102,9 @@ def windows(window: Window, values: Maps, fill: float = 0) -> Maps:
 
 
 def _batches(network: Network, images: NDArray) -> Iterator[dict[str, Maps]]:
-    wide = set()
-    if network.input_format is not None:
-        wide = {step.layer.name for step in lower(network).layers if _needs_float64(step)}
+    steps = () if network.input_format is None else lower(network).layers
+    wide = {step.layer.name for step in steps if _needs_float64(step)}
+    lookups = {step.layer.name: step.lookup for step in steps if isinstance(step, IntegerTable)}
     largest = max(int(np.prod(shape)) for shape in network.shapes.values())
     size = max(_VALUES_PER_BATCH // largest, 1)
     for start in range(0, max(len(images), 1), size):
@@ -105,14 +114,16 @@ def _batches(network: Network, images: NDArray) -> Iterator[dict[str, Maps]]:
         for layer in network.layers:
             kind: type[np.floating] = np.float64 if layer.name in wide else np.float32
             inputs = [found[name].astype(kind, copy=False) for name in layer.inputs]
-            found[layer.name] = apply(layer, inputs)
+            lookup = lookups.get(layer.name)
+            found[layer.name] = lookup(*inputs) if lookup else apply(layer, inputs)
         yield found
 
 
 def _needs_float64(step: IntegerLayer) -> bool:
     tail = step.tail
     bits = max((tail.total * tail.positive_gain).bits, tail.result.span.bits)
-    return bits > _FLOAT32_BITS or (isinstance(step, IntegerPool) and step.multiplier > 1)
+    divides = isinstance(step, IntegerPool) and step.multiplier > 1
+    return bits > _FLOAT32_BITS or divides or isinstance(step, IntegerBorderAverage)
 
 
 def _convolve(conv: Conv, values: Maps) -> Maps:
@@ -152,6 +163,8 @@ def _pool(pool: Pool, values: Maps) -> Maps:
     result = first.copy()
     for other in others:
         combine(result, other, out=result)
+    if pool.skips_padding:
+        return result / pool.window.areas(*values.shape[1:3])[..., None].astype(values.dtype)
     return result if pool.kind == "max" else result / pool.window.area
 
 

@@ -9,16 +9,20 @@ from numpy.typing import NDArray
 
 from nearfab.core import reference
 from nearfab.core.dataset import Images
+from nearfab.core.errors import BadInput
 from nearfab.core.network import (
     INPUT,
     LINEAR,
     PIXELS,
     Add,
+    Concat,
     Conv,
     Layer,
     Network,
     Pool,
+    Product,
     ResponseNorm,
+    Table,
 )
 from nearfab.quantize import calibration
 from nearfab.quantize.pixels import pixel_layers
@@ -70,6 +74,8 @@ def scale_group(network: Network, conv: Conv) -> ScaleGroup | None:
                 case ResponseNorm():
                     if touched & names:
                         return None
+                case Concat() | Product() | Table():
+                    raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
                 case _:
                     assert_never(layer)
     layers = [layer for layer in network.layers if layer.name in names]
@@ -161,6 +167,8 @@ def _highest(network: Network) -> dict[str, Reals]:
                 total = np.sum(inputs, axis=0)
             case ResponseNorm():
                 total = inputs[0] / layer.bias**layer.beta
+            case Concat() | Product() | Table():
+                raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
             case _:
                 assert_never(layer)
         bounds[layer.name] = reference.activate(layer.activation, total)

@@ -6,15 +6,19 @@ from typing import assert_never
 import numpy as np
 
 from nearfab.core import reference
+from nearfab.core.errors import BadInput
 from nearfab.core.network import (
     INPUT,
     Activation,
     Add,
+    Concat,
     Conv,
     Layer,
     Network,
     Pool,
+    Product,
     ResponseNorm,
+    Table,
     Window,
 )
 from nearfab.core.reference import Maps
@@ -56,6 +60,8 @@ def _through_total(layer: Layer, values: Maps, gradient: Maps) -> Maps:
             return gradient
         case ResponseNorm():
             raise AssertionError("A network with no integer form is refused before this.")
+        case Concat() | Product() | Table():
+            raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
     assert_never(layer)
 
 

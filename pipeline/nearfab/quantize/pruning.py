@@ -6,7 +6,8 @@ from typing import assert_never
 import numpy as np
 
 from nearfab.core.dataset import Images
-from nearfab.core.network import Add, Conv, Network, Pool, ResponseNorm
+from nearfab.core.errors import BadInput
+from nearfab.core.network import Add, Concat, Conv, Network, Pool, Product, ResponseNorm, Table
 from nearfab.core.reference import Maps
 from nearfab.quantize import calibration
 from nearfab.quantize.channels import Reals, is_depthwise, squared_pull, with_layers
@@ -95,6 +96,8 @@ def _path(network: Network, conv: Conv) -> _Path | None:
                 passes = len(layer.inputs) == 1
             case ResponseNorm():
                 passes = False
+            case Concat() | Product() | Table():
+                raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
             case _:
                 assert_never(layer)
         if not passes:

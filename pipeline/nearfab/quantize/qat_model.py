@@ -8,17 +8,21 @@ import tensorflow as tf
 import tensorflow_model_optimization as tfmot
 import tf_keras
 
+from nearfab.core.errors import BadInput
 from nearfab.core.network import (
     INPUT,
     LINEAR,
     Add,
+    Concat,
     Conv,
     Format,
     Layer,
     Network,
     Pads,
     Pool,
+    Product,
     ResponseNorm,
+    Table,
 )
 from nearfab.core.reference import Maps
 from nearfab.quantize import calibration
@@ -143,6 +147,8 @@ def build(network: Network, convs: dict[str, tf_keras.layers.Layer]) -> tf_keras
                 total = sum(inputs[1:], inputs[0])
             case ResponseNorm():
                 raise AssertionError("A network with no integer form is refused before this.")
+            case Concat() | Product() | Table():
+                raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
             case _:
                 assert_never(layer)
         maps[layer.name] = _floor(layer.output, _activate(layer, total))

@@ -2,7 +2,18 @@
 
 from typing import Literal, NamedTuple, assert_never
 
-from nearfab.core.network import Add, Conv, Layer, Network, Pool, ResponseNorm
+from nearfab.core.errors import BadInput
+from nearfab.core.network import (
+    Add,
+    Concat,
+    Conv,
+    Layer,
+    Network,
+    Pool,
+    Product,
+    ResponseNorm,
+    Table,
+)
 
 Kind = Literal["weight", "activation"]
 
@@ -24,6 +35,8 @@ def makes_new_values(layer: Layer) -> bool:
             picks = len(layer.inputs) == 1
         case Conv() | ResponseNorm():
             picks = False
+        case Concat() | Product() | Table():
+            raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
         case _:
             assert_never(layer)
     return not (picks and layer.activation.slope in (0, 1) and layer.activation.ceiling is None)

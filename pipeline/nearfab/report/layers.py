@@ -8,11 +8,14 @@ from nearfab.core.integer import unit_bits
 from nearfab.core.network import (
     LINEAR,
     Add,
+    Concat,
     Conv,
     Layer,
     Network,
     Pool,
+    Product,
     ResponseNorm,
+    Table,
     Window,
     format_shape,
 )
@@ -73,6 +76,12 @@ def _kind(layer: Layer, network: Network) -> str:
             words = [f"{layer.kind} pool {_window(layer.window)}"]
         case Add():
             words = [" + ".join(layer.inputs)]
+        case Concat():
+            words = [f"concatenation of {' and '.join(layer.inputs)}"]
+        case Product():
+            words = [" x ".join(layer.inputs)]
+        case Table():
+            words = [f"{layer.function.name} table"]
         case ResponseNorm():
             words = ["response norm"]
         case _:

@@ -9,14 +9,19 @@ from typing import assert_never
 import numpy as np
 
 from nearfab.accelerator.shared.spec import Widths, power_of_two
+from nearfab.core.errors import BadInput
 from nearfab.core.integer import (
     Grid,
     IntegerAdd,
+    IntegerBorderAverage,
+    IntegerConcat,
     IntegerConv,
     IntegerLayer,
     IntegerNetwork,
     IntegerPool,
+    IntegerProduct,
     Integers,
+    IntegerTable,
     Span,
     exponents,
 )
@@ -218,6 +223,8 @@ def _operation(step: IntegerLayer, sources: tuple[Map, ...], output: Map) -> Ope
             found = _pool(step, _copy(name, sources[0], output), step.inputs[0], shift)
         case IntegerAdd():
             found = _add(step, sources, output, shift)
+        case IntegerBorderAverage() | IntegerConcat() | IntegerProduct() | IntegerTable():
+            raise BadInput(f"This accelerator cannot compute layer {step.layer.name!r}.")
         case _:
             assert_never(step)
     return replace(found, even=tail.rounds_to_even, slope=(tail.negative_gain, tail.positive_gain))

@@ -24,7 +24,18 @@ from nearfab.accelerator.streaming.nodes import (
     reach,
     reaches_padding,
 )
-from nearfab.core.integer import IntegerAdd, IntegerConv, IntegerLayer, IntegerNetwork, IntegerPool
+from nearfab.core.errors import BadInput
+from nearfab.core.integer import (
+    IntegerAdd,
+    IntegerBorderAverage,
+    IntegerConcat,
+    IntegerConv,
+    IntegerLayer,
+    IntegerNetwork,
+    IntegerPool,
+    IntegerProduct,
+    IntegerTable,
+)
 from nearfab.core.network import INPUT, Conv, Pair, Window, window_of
 from nearfab.core.settings.section import Section
 from nearfab.toolchain.families.fabric import Fabric
@@ -115,6 +126,8 @@ class Workload:
                 trunk = self._pool(step, chains[0])
             case IntegerAdd():
                 trunk = self._add(step, chains)
+            case IntegerBorderAverage() | IntegerConcat() | IntegerProduct() | IntegerTable():
+                raise BadInput(f"This accelerator cannot compute layer {step.layer.name!r}.")
             case _:
                 assert_never(step)
         totals = trunk[-1].gives if trunk else chains[0].word

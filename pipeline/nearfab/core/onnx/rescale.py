@@ -12,18 +12,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core import reference
+from nearfab.core.errors import BadInput
 from nearfab.core.integer import MAX_WEIGHT_BITS, Grid, lower, unit_bits
 from nearfab.core.network import (
     INPUT,
     LINEAR,
     Activation,
     Add,
+    Concat,
     Conv,
     Format,
     Layer,
     Network,
     Pool,
+    Product,
     ResponseNorm,
+    Table,
 )
 from nearfab.core.onnx.fold import affine, compose, is_affine, is_power_of_two, with_short_slope
 
@@ -102,6 +106,8 @@ class _Carrier:
                 return x if len(inputs) == 1 else self._add(layer, inputs)
             case ResponseNorm():  # `lower` refuses it by name.
                 return replace(x, source=self._emit(layer, x.source))
+            case Concat() | Product() | Table():
+                raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
         assert_never(layer)
 
     def _affine(self, layer: Conv, x: _Pending) -> _Pending:

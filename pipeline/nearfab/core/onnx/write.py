@@ -13,7 +13,21 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from nearfab.core.network import INPUT, Add, Conv, Layer, Network, Pool, ResponseNorm, Shape, Window
+from nearfab.core.errors import BadInput
+from nearfab.core.network import (
+    INPUT,
+    Add,
+    Concat,
+    Conv,
+    Layer,
+    Network,
+    Pool,
+    Product,
+    ResponseNorm,
+    Shape,
+    Table,
+    Window,
+)
 from nearfab.core.onnx.builder import GraphBuilder
 
 
@@ -85,6 +99,8 @@ class _Writer:
             case Add():
                 terms = map(self._planes, layer.inputs)
                 return reduce(lambda total, term: graph.node("Add", name, [total, term]), terms)
+            case Concat() | Product() | Table():
+                raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
         assert_never(layer)
 
     def _parameter(self, name: str, values: NDArray[np.floating]) -> str:
