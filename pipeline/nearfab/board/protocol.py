@@ -1,4 +1,4 @@
-"""The serial protocol's constants and packets, for host and gateware alike (docs/protocol.md).
+"""The protocol's constants and packets, for host and gateware alike (docs/protocol.md).
 
 Deployment bundles carry this module, so it imports nothing outside the standard library.
 """
@@ -10,7 +10,7 @@ import re
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from nearfab.core.errors import BadInput
 
@@ -23,6 +23,10 @@ ESCAPE = 0xD5
 CREDIT = 0xD6
 RESET = 0xD7
 ESCAPE_FLIP = 0x20
+# On SPI both sides send a byte whenever either does, so each needs one that means nothing.
+# The device escapes all eight values from its own up to RESET.
+DEVICE_IDLE = 0xD0
+HOST_IDLE = CREDIT
 
 BITS_PER_BYTE = 10
 CRC_START = 0xFFFF
@@ -36,10 +40,14 @@ IDENTITY_BYTES = 4
 STATUS_BYTES = DESIGN_BYTES + TIMER_BYTES
 WEIGHTS_STATUS_BYTES = IDENTITY_BYTES + 1
 """What a design that loads its weights adds to its status: their identity, and their state."""
+CAMERA_STATUS_BYTES = 24
+"""The whole status of a design with a camera, whether or not it loads its weights."""
+ANSWER_COUNTS = 16
 
 # 0xFF has one falling edge, so a receiver that has lost the byte boundaries finds them again.
 RESTART = bytes([0xFF, 0xFF, RESET])
 
+_FASTEST_SPI_MHZ = 50
 _RESERVED = re.compile(b"[%c-%c]" % (END, RESET))
 _ESCAPED = re.compile(b"%c(.)" % ESCAPE, re.S)
 
@@ -49,8 +57,14 @@ def baud_step(baud: int, clock_mhz: float, step_bits: int) -> int:
     return round(baud / (clock_mhz * 1e6) * 2**step_bits)
 
 
+def spi_hz(clock_mhz: float) -> int:
+    """The fastest SCK. At half the clock, a byte has 16 cycles to cross between the two."""
+    return int(min(clock_mhz / 2, _FASTEST_SPI_MHZ) * 1e6)
+
+
 class Kind(IntEnum):
     IMAGE = 0
+    CAPTURE = 1
     IDENTIFY = 2
     BURST = 3
 
@@ -64,6 +78,12 @@ class Weights(IntEnum):
     FOREIGN = 3
     DAMAGED = 4
     BAD_COPY = 5
+
+
+class Sensor(IntEnum):
+    SETTING_UP = 0
+    RUNNING = 1
+    MISSING = 2
 
 
 @dataclass(frozen=True)
@@ -107,9 +127,25 @@ class DeviceInfo:
     """Lengthens the driver's timeout for a slow core. 0 is unknown."""
     weights: str | None = None
     """The identity of weights.bin, in hexadecimal. None if the weights are in the bitstream."""
+    host: Literal["uart", "spi"] = "uart"
+    camera: str | None = None
+    camera_fit: str | None = None
+    """How the sensor's picture is brought to the network's shape."""
+    camera_fields: int | None = None
+    """How many frames it takes to bring one picture over the link, some of its rows from each."""
+
+    @property
+    def spi_hz(self) -> int:
+        return spi_hz(self.clock_mhz)
+
+    @property
+    def bytes_per_second(self) -> float:
+        return self.spi_hz / 8 if self.host == "spi" else self.baud / BITS_PER_BYTE
 
     @property
     def status_bytes(self) -> int:
+        if self.camera:
+            return CAMERA_STATUS_BYTES
         return STATUS_BYTES + WEIGHTS_STATUS_BYTES * bool(self.weights)
 
     @property
@@ -129,11 +165,13 @@ class DeviceInfo:
     def link_frames_per_second(self) -> float:
         """The most that the wire can carry, in its busier direction."""
         packet = max(self.image_bytes, self.classes * self.logit_bytes) + FRAMING_BYTES
-        return self.baud / BITS_PER_BYTE / packet
+        return self.bytes_per_second / packet
 
     def save(self, path: Path) -> None:
         # The driver of 0.2.0 refuses a key that it does not know.
         values = {key: value for key, value in asdict(self).items() if value is not None}
+        if self.host == "uart":
+            del values["host"]
         path.write_text(json.dumps(values, indent=2) + "\n")
 
     @classmethod
