@@ -6,13 +6,13 @@ import numpy as np
 
 from nearfab.core import reference
 from nearfab.core.network import INPUT, RELU, Activation, Conv, Network, Pool, Window
-from tests.strategies import random_network
+from tests.strategies import EXTRA_BLOCKS, random_network
 
 
 def random_float_network(seed):
     """Every kind of layer, with weights and leaky slopes that lie on no grid."""
     rng = np.random.default_rng(seed)
-    network, layers = random_network(seed), []
+    network, layers = random_network(seed, extra=EXTRA_BLOCKS * (seed % 2)), []
     for layer in network.layers:
         if isinstance(layer, Conv):
             jitter = rng.uniform(0.8, 1.2, layer.weights.shape)

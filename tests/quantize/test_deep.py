@@ -10,7 +10,8 @@ from nearfab.core import reference
 from nearfab.core.integer import IntegerConv, lower
 from nearfab.core.network import INPUT, LINEAR, RELU, Activation, Add, Conv, Network
 from nearfab.quantize import calibration, gradients
-from nearfab.quantize.channels import balance, with_layers
+from nearfab.quantize.balancing import balance
+from nearfab.quantize.channels import with_layers
 from nearfab.quantize.posttraining import quantize, round_plainly
 from nearfab.quantize.pruning import remove_channels
 from nearfab.quantize.widths import tensors

@@ -10,7 +10,7 @@ from nearfab.core.integer import IntegerConv, lower
 from nearfab.core.network import INPUT, RELU, Conv, Network
 from nearfab.core.onnx.write import to_onnx
 from nearfab.quantize import calibration, rounding
-from nearfab.quantize.channels import balance
+from nearfab.quantize.balancing import balance
 from nearfab.quantize.posttraining import quantize
 from nearfab.quantize.rounding import weight_format
 from nearfab.quantize.widths import Tensor, tensors

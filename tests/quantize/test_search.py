@@ -6,7 +6,7 @@ import pytest
 from nearfab.core.board import load_board
 from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.quantize import fidelity, sensitivity
-from nearfab.quantize.channels import balance
+from nearfab.quantize.balancing import balance
 from nearfab.quantize.posttraining import quantize
 from nearfab.quantize.search import Search
 from nearfab.quantize.target import Target

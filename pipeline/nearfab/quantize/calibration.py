@@ -91,10 +91,15 @@ def some_values(values: Maps) -> Maps:
     return pixels[np.random.default_rng(0).integers(len(pixels), size=count)]
 
 
+def ends(values: Maps) -> Maps:
+    """Each channel's lowest and highest value."""
+    # Images first: NumPy reduces long rows much faster than a few channels.
+    return np.stack([values.min(axis=0).min(axis=(0, 1)), values.max(axis=0).max(axis=(0, 1))])
+
+
 def peaks(values: Maps) -> Maps:
     """Each channel's largest magnitude."""
-    # Images first: NumPy reduces long rows much faster than a few channels.
-    return np.maximum(values.max(axis=0), -values.min(axis=0)).max(axis=(0, 1))
+    return np.abs(ends(values)).max(axis=0)
 
 
 def covering_format(values: Maps, bits: int, signed: bool) -> Format:

@@ -7,13 +7,8 @@ from typing import assert_never
 import numpy as np
 from numpy.typing import NDArray
 
-from nearfab.core import reference
-from nearfab.core.dataset import Images
-from nearfab.core.errors import BadInput
 from nearfab.core.network import (
     INPUT,
-    LINEAR,
-    PIXELS,
     Add,
     Concat,
     Conv,
@@ -24,29 +19,49 @@ from nearfab.core.network import (
     ResponseNorm,
     Table,
 )
-from nearfab.quantize import calibration
 from nearfab.quantize.pixels import pixel_layers
 
 Reals = NDArray[np.floating]
+Places = NDArray[np.intp]
 
-_SPREAD_VALUES = 1 << 19
-_LEAST_SHARE = 1e-4
-"""A channel that is weaker than this, against its map's strongest, is as good as absent."""
-_LEAST_OF_TERMS = 0.25
+_UNTIED = -1
 
 
 @dataclass(frozen=True)
 class ScaleGroup:
-    """Maps whose channels must be scaled together: a conv's, its pools', and all of a sum's."""
+    """Maps whose channels must be scaled together.
+
+    Convs and tables can give a channel any gain, and undo any. All other layers pass it on: pools,
+    concatenations, products, and sums, which tie the gains of all their terms.
+    """
 
     layers: list[Layer]
-    """Those that make the maps, in the network's order. The first is a conv."""
+    """Those that make the maps, in the network's order. The first is a conv or a table."""
+    places: dict[str, Places]
+    """For each channel of each map, which of the first map's channels it follows, if any."""
     readers: list[Conv]
+    tables: list[Table]
+    """Those that read the maps."""
 
     @property
     def ceilings(self) -> dict[str, float]:
         ceilings = {layer.name: layer.activation.ceiling for layer in self.layers}
         return {name: ceiling for name, ceiling in ceilings.items() if ceiling is not None}
+
+    @property
+    def touches_table(self) -> bool:
+        return bool(self.tables) or any(isinstance(layer, Table) for layer in self.layers)
+
+    def spread(self, gain: Reals) -> dict[str, Reals]:
+        """The gains of each map, from those of the first."""
+        return {name: np.append(gain, 1)[places] for name, places in self.places.items()}
+
+    def gathered(self, values: Iterable[tuple[str, Reals]], combine: np.ufunc) -> Reals:
+        """Combines figures for the channels of named maps, none negative, into the first map's."""
+        result = np.zeros(len(self.places[self.layers[0].name]) + 1)
+        for name, by_channel in values:
+            combine.at(result, self.places[name], by_channel)
+        return result[:_UNTIED]
 
 
 def with_layers(network: Network, changed: Iterable[Layer]) -> Network:
@@ -59,37 +74,70 @@ def is_depthwise(conv: Conv) -> bool:
     return conv.groups > 1 and conv.weights.shape[2] == 1
 
 
-def scale_group(network: Network, conv: Conv) -> ScaleGroup | None:
-    """The group that starts at `conv`. None if it starts earlier, or if its scale is pinned."""
-    names, count = {conv.name}, 0
-    while len(names) > count:
-        count = len(names)
+def scale_group(network: Network, source: Layer) -> ScaleGroup | None:
+    """The group that starts at `source`. None if it starts earlier, or if its scale is pinned."""
+    if not isinstance(source, Conv | Table) or (places := _tied(network, source.name)) is None:
+        return None
+    layers = [layer for layer in network.layers if layer.name in places]
+    pinned = {INPUT, network.layers[-1].name, *pixel_layers(network)}
+    if layers[0].name != source.name or places.keys() & pinned:
+        return None
+    reading = [layer for layer in network.layers if layer.inputs[0] in places]
+    readers = [layer for layer in reading if isinstance(layer, Conv)]
+    tables = [layer for layer in reading if isinstance(layer, Table)]
+    # Each table layer sorts its channels into a few gains, so it must have them to itself.
+    ends = [table.inputs[0] for table in tables] + [t.name for t in layers if isinstance(t, Table)]
+    ceilings = [layer.name for layer in layers if layer.activation.ceiling is not None]
+    is_whole = all(np.array_equal(places[name], places[source.name]) for name in ends + ceilings)
+    if len(ends) > 1 or not is_whole or not (readers or tables):
+        return None
+    return ScaleGroup(layers, places, readers, tables)
+
+
+def _tied(network: Network, source: str) -> dict[str, Places] | None:
+    """The channels that follow those of `source`. None if any would have to follow two."""
+    places = {source: np.arange(network.shapes[source][2])}
+
+    def of(name: str) -> Places:
+        return places[name] if name in places else np.full(network.shapes[name][2], _UNTIED)
+
+    count = 0
+    while count < (count := sum(np.count_nonzero(each >= 0) for each in places.values())):
         for layer in network.layers:
-            touched = {layer.name, *layer.inputs}
+            if places.keys().isdisjoint({layer.name, *layer.inputs}):
+                continue
+            own, inputs = of(layer.name), [of(name) for name in layer.inputs]
             match layer:
-                case Conv():
-                    pass
+                case Conv() | Table():
+                    continue
                 case Pool() | Add():
-                    names |= touched if touched & names else set()
-                case ResponseNorm():
-                    if touched & names:
+                    own = np.max([own, *inputs], axis=0)
+                    inputs = [own] * len(inputs)
+                case Concat():
+                    own = np.maximum(own, np.concatenate(inputs))
+                    inputs = np.split(own, np.cumsum([len(each) for each in inputs[:-1]]))
+                case Product():
+                    first, second = inputs
+                    if ((first >= 0) & (second >= 0)).any():
                         return None
-                case Concat() | Product() | Table():
-                    raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
+                    own = np.max([own, first, second], axis=0)
+                    inputs = [np.where(second < 0, own, first), np.where(second < 0, second, own)]
+                case ResponseNorm():
+                    return None
                 case _:
                     assert_never(layer)
-    layers = [layer for layer in network.layers if layer.name in names]
-    pinned = {INPUT, network.layers[-1].name, *pixel_layers(network)}
-    if layers[0].name != conv.name or names & pinned:
-        return None
-    readers = [each for each in network.convs if each.inputs[0] in names]
-    return ScaleGroup(layers, readers) if readers else None
+            for name, new in zip((layer.name, *layer.inputs), (own, *inputs), strict=True):
+                if ((of(name) >= 0) & (new >= 0) & (of(name) != new)).any():
+                    return None
+                if (new >= 0).any():
+                    places[name] = np.maximum(of(name), new)
+    return places
 
 
 def takes_any_gains(network: Network, conv: Conv) -> bool:
     """Whether later layers can undo any positive gain on each of a conv's channels."""
     group = scale_group(network, conv)
-    return group is not None and not group.ceilings
+    return group is not None and not group.ceilings and not group.touches_table
 
 
 def squared_pull(readers: list[Conv]) -> Reals:
@@ -98,98 +146,38 @@ def squared_pull(readers: list[Conv]) -> Reals:
     return np.sum([np.einsum("aigu,aigu->gi", w, w, dtype=np.float64).ravel() for w in grouped], 0)
 
 
-def rescale(network: Network, conv: Conv, gain: Reals) -> Network:
-    """Multiplies each channel of a conv's group by its gain, and divides where it is read."""
-    group = scale_group(network, conv)
+def rescale(network: Network, source: Layer, gain: Reals) -> Network:
+    """Multiplies each channel of a layer's group by its gain, and divides where it is read."""
+    group = scale_group(network, source)
     assert group is not None
-    gain = gain.astype(np.float32)
-    changed = {
-        writer.name: replace(writer, weights=writer.weights * gain, bias=writer.bias * gain)
-        for writer in group.layers
-        if isinstance(writer, Conv)
-    }
-    for reader in group.readers:
-        reader = changed.get(reader.name, reader)
-        changed[reader.name] = replace(reader, weights=reader.weights / _by_weight(reader, gain))
-    return with_layers(network, changed.values())
+    gains = group.spread(gain)
+    touched = {layer.name: layer for layer in (*group.layers, *group.readers, *group.tables)}
+    changed: list[Layer] = []
+    for name, layer in touched.items():
+        given = gains.get(layer.inputs[0], np.ones(network.shapes[layer.inputs[0]][2]))
+        own = gains.get(name, np.ones(network.shapes[name][2]))
+        if isinstance(layer, Conv):
+            factors = (own / by_weight(layer, given)).astype(np.float32)
+            bias = layer.bias * own.astype(np.float32)
+            changed.append(replace(layer, weights=layer.weights * factors, bias=bias))
+        elif isinstance(layer, Table):
+            ends = layer.input_gains * given, layer.output_gains * own
+            changed.append(replace(layer, input_gains=ends[0], output_gains=ends[1]))
+    return with_layers(network, changed)
 
 
-def balance(network: Network, images: Images) -> Network:
-    """Scales each channel so that one step for its whole map loses least.
-
-    A map shares one step across channels, and so does each unit's row of weights. The noise from
-    either grows as (sum of size**2) x (sum of weight**2), which is least when the two are alike.
-    A depthwise reader has a step for each channel, so the sizes that it reads are made equal.
-    """
-    sizes, highest = _sizes(network, images), _highest(network)
-    for conv in network.convs:
-        if (group := scale_group(network, conv)) is None:
-            continue
-        size = np.max([sizes[layer.name] for layer in group.layers], axis=0)
-        strength = size * np.sqrt(squared_pull(group.readers))
-        if not strength.any():
-            continue
-        wanted = np.sqrt((strength / strength.max()).clip(min=_LEAST_SHARE))
-        if all(map(is_depthwise, group.readers)):
-            wanted = np.ones_like(wanted)
-        # A blank channel takes the largest gain, so that the weights which read it set no step.
-        gain = wanted * size.max() / size.clip(min=size.max() * _LEAST_SHARE**2)
-        for name, ceiling in group.ceilings.items():
-            # All channels share the ceiling. Only one that no image can take there may grow.
-            room = ceiling / highest[name].clip(min=ceiling * _LEAST_SHARE)
-            gain = np.minimum(gain, room).clip(min=1)
-        network = rescale(network, conv, gain)
-    return network
+def rescale_whole(network: Network, group: ScaleGroup, factor: float) -> Network:
+    """The same gain for all channels, which a ceiling can follow."""
+    raised = (
+        replace(layer, activation=replace(layer.activation, ceiling=ceiling * factor))
+        for layer in group.layers
+        if (ceiling := layer.activation.ceiling) is not None
+    )
+    source = group.layers[0]
+    gain = np.full(network.shapes[source.name][2], factor)
+    return rescale(with_layers(network, raised), source, gain)
 
 
-def _by_weight(reader: Conv, by_channel: Reals) -> Reals:
+def by_weight(reader: Conv, by_channel: Reals) -> Reals:
     """A value for each of a conv's input channels, laid out as its inputs x units."""
     return by_channel.reshape(reader.groups, -1).T.repeat(reader.units // reader.groups, axis=1)
-
-
-def _highest(network: Network) -> dict[str, Reals]:
-    """A bound on each channel of each map, for any image."""
-    channels = network.input_shape[2]
-    bounds: dict[str, Reals] = {INPUT: np.repeat([[0.0], [PIXELS.high]], channels, axis=1)}
-    for layer in network.layers:
-        # Padding is zero, so every range is stretched to hold it.
-        inputs = [
-            np.stack([bounds[n][0].clip(max=0), bounds[n][1].clip(min=0)]) for n in layer.inputs
-        ]
-        match layer:
-            case Conv():
-                low, high = (_by_weight(layer, end) for end in inputs[0])
-                up = layer.weights.clip(min=0).sum(axis=(0, 1), dtype=np.float64)
-                down = layer.weights.clip(max=0).sum(axis=(0, 1), dtype=np.float64)
-                ends = [up * low + down * high, up * high + down * low]
-                total = np.sum(ends, axis=1) + layer.bias
-            case Pool() | Add():
-                total = np.sum(inputs, axis=0)
-            case ResponseNorm():
-                total = inputs[0] / layer.bias**layer.beta
-            case Concat() | Product() | Table():
-                raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
-            case _:
-                assert_never(layer)
-        bounds[layer.name] = reference.activate(layer.activation, total)
-    return {name: ends[1] for name, ends in bounds.items()}
-
-
-def _sizes(network: Network, images: Images) -> dict[str, Reals]:
-    """The range that each channel needs: its peak, but never much less than its unit's terms.
-
-    Deep networks have channels that are dead or nearly so. Scaled up by its peak alone, such a
-    channel gets huge weights or a huge bias, which leave no bits for the other units of its layer.
-    """
-    sizes: dict[str, Reals] = {INPUT: images.max(axis=0).max(axis=(0, 1)).astype(np.float64)}
-    for layer, maps in calibration.walk(network, images):
-        least = [sizes[name] for name in layer.inputs]
-        if isinstance(layer, Conv):
-            inputs = maps[layer.inputs[0]]
-            few = {layer.inputs[0]: inputs[: max(_SPREAD_VALUES // inputs[0].size, 16)]}
-            spread = calibration.apply(replace(layer, activation=LINEAR), few).std(axis=(0, 1, 2))
-            squares = np.einsum("rciu,rciu->iu", layer.weights, layer.weights, dtype=np.float64)
-            terms = np.sqrt((squares * _by_weight(layer, least[0]) ** 2).sum(axis=0))
-            least = [spread, np.maximum(terms, np.abs(layer.bias)) * _LEAST_OF_TERMS]
-        sizes[layer.name] = np.max([calibration.peaks(maps[layer.name]), *least], axis=0)
-    return sizes

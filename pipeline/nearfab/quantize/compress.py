@@ -18,8 +18,9 @@ from nearfab.quantize import (
     pruning_policy,
     sensitivity,
 )
+from nearfab.quantize.balancing import balance
 from nearfab.quantize.calibration_set import BATCH_SIZE, CalibrationSet
-from nearfab.quantize.channels import balance, rescale, with_layers
+from nearfab.quantize.channels import rescale, with_layers
 from nearfab.quantize.posttraining import Quantized
 from nearfab.quantize.search import Allocation, Search
 from nearfab.quantize.sensitivity import Sensitivity

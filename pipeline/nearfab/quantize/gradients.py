@@ -6,7 +6,6 @@ from typing import assert_never
 import numpy as np
 
 from nearfab.core import reference
-from nearfab.core.errors import BadInput
 from nearfab.core.network import (
     INPUT,
     Activation,
@@ -36,9 +35,10 @@ def backward(
         at_output = pending.pop(layer.name) if layer.name in pending else np.zeros_like(output)
         at_total = _through_activation(layer.activation, output, at_output)
         yield layer, at_output, at_total
-        for name in layer.inputs:
+        inputs = [maps[name] for name in layer.inputs]
+        for place, name in enumerate(layer.inputs):
             if name != INPUT:
-                at_input = _through_total(layer, maps[name], at_total)
+                at_input = _through_total(layer, inputs, place, at_total)
                 pending[name] = pending[name] + at_input if name in pending else at_input
 
 
@@ -50,7 +50,9 @@ def _through_activation(activation: Activation, output: Maps, gradient: Maps) ->
     return gradient if activation.ceiling is None else gradient * (output < activation.ceiling)
 
 
-def _through_total(layer: Layer, values: Maps, gradient: Maps) -> Maps:
+def _through_total(layer: Layer, inputs: list[Maps], place: int, gradient: Maps) -> Maps:
+    """The gradient at the input that has this place."""
+    values = inputs[place]
     match layer:
         case Conv():
             return _through_conv(layer, values, gradient)
@@ -58,11 +60,22 @@ def _through_total(layer: Layer, values: Maps, gradient: Maps) -> Maps:
             return _through_pool(layer, values, gradient)
         case Add():
             return gradient
+        case Concat():
+            start = sum(each.shape[3] for each in inputs[:place])
+            return gradient[..., start : start + values.shape[3]]
+        case Product():
+            spread = gradient * inputs[1 - place]
+            return spread if spread.shape == values.shape else spread.sum((1, 2), keepdims=True)
+        case Table():
+            return gradient * _slope(layer, values)
         case ResponseNorm():
             raise AssertionError("A network with no integer form is refused before this.")
-        case Concat() | Product() | Table():
-            raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
     assert_never(layer)
+
+
+def _slope(table: Table, values: Maps) -> Maps:
+    step = (np.finfo(values.dtype).eps ** (1 / 3) * table.input_gains).astype(values.dtype)
+    return np.nan_to_num((table.total(values + step) - table.total(values - step)) / (2 * step))
 
 
 def _through_conv(conv: Conv, values: Maps, gradient: Maps) -> Maps:
@@ -80,7 +93,8 @@ def _through_conv(conv: Conv, values: Maps, gradient: Maps) -> Maps:
 
 def _through_pool(pool: Pool, values: Maps, gradient: Maps) -> Maps:
     if pool.kind == "average":
-        share = gradient / pool.window.area
+        areas = pool.window.areas(*values.shape[1:3])[..., None].astype(np.float32)
+        share = gradient / (areas if pool.skips_padding else pool.window.area)
         return _scatter(pool.window, values, lambda _row, _column: share)
     view, largest = reference.windows(pool.window, values, -np.inf), reference.total(pool, [values])
     unclaimed = gradient.copy()

@@ -11,17 +11,22 @@ from nearfab.core.network import (
     INPUT,
     PIXELS,
     Activation,
+    Concat,
     Conv,
     Format,
     Layer,
     Network,
     Pool,
+    Product,
+    Table,
 )
 from nearfab.core.reference import Maps
+from nearfab.core.settings.quantize import MAX_BITS
 from nearfab.quantize import calibration
-from nearfab.quantize.channels import Reals, rescale, scale_group, takes_any_gains, with_layers
+from nearfab.quantize.channels import Reals, rescale, rescale_whole, scale_group, takes_any_gains
 from nearfab.quantize.pixels import pixel_layers
 from nearfab.quantize.rounding import round_to_nearest, round_weights, trial_steps, weight_format
+from nearfab.quantize.tables import told_apart
 from nearfab.quantize.widths import Tensor, Widths
 
 _SPREAD = 2
@@ -31,6 +36,8 @@ _LARGEST_TOTAL = 2**23 / 1.5
 rounding and training to grow the weights."""
 _SLOPE_STEPS = 128
 _POOLED_LOGIT_BITS = 12
+_PHASES = 4
+"""The gains that are tried between one power of two and the next."""
 
 
 @dataclass(frozen=True)
@@ -53,16 +60,15 @@ def quantize(network: Network, widths: Widths, images: Images, narrow: bool = Fa
         layer = network.layers[index]
         name, bits, signed = layer.name, done.output_bits(layer), done.is_signed(layer)
         ideal[name] = calibration.apply(layer, ideal)
-        values = calibration.some_values(ideal[name])
-        result, steps = layer, None
+        values = told_apart(network, layer, calibration.some_values(ideal[name]))
+        group, steps, gain = scale_group(network, layer), None, np.float32(1)
+        free = isinstance(layer, Conv) and takes_any_gains(network, layer)
 
+        if group and bits is not None and not free:
+            gain = np.float32(_filling_factor(layer, values, bits, signed))
+            network = rescale_whole(network, group, float(gain))
+            layer = network.layers[index]
         if isinstance(layer, Conv):
-            if bits is not None and _alone_has_ceiling(network, layer):
-                network, factor = _fill_range(network, layer, values, bits, signed)
-                layer, values = network.layers[index], values * factor
-                assert isinstance(layer, Conv)
-                ideal[name] *= factor
-            free = takes_any_gains(network, layer)
             rounded = round_weights(
                 layer,
                 done.weight_format(layer),
@@ -74,14 +80,19 @@ def quantize(network: Network, widths: Widths, images: Images, narrow: bool = Fa
                 steps = _snap(rounded.steps, values, bits, signed)
                 gain = (steps / rounded.steps).astype(np.float32)
                 rounded = replace(rounded, steps=steps, bias=rounded.bias * gain)
-                network, values = rescale(network, layer, gain), values * gain
-                ideal[name] *= gain
-            result, steps = rounded.applied_to(layer), rounded.steps
+                network = rescale(network, layer, gain)
+            layer, steps = rounded.applied_to(layer), rounded.steps
 
-        output = None if bits is None else calibration.fit_format(values, bits, signed)[0]
+        output = None if bits is None else calibration.fit_format(values * gain, bits, signed)[0]
         if name in whole:
             output = PIXELS
-        seen[name] = calibration.apply(done.add(result, output, steps), seen)
+        elif group and output and (shift := done.shift_to_join(network, name, output)):
+            network = rescale_whole(network, scale_group(network, layer) or group, 2.0**shift)
+            layer, gain = _shifted(layer, network.layers[index], shift), gain * 2.0**shift
+            output = replace(output, exponent=output.exponent + shift)
+            steps = None if steps is None else steps * 2.0**shift
+        ideal[name] *= gain
+        seen[name] = calibration.apply(done.add(layer, output, steps), seen)
         ideal, seen = (calibration.still_needed(network, index, maps) for maps in (ideal, seen))
     return done.finish(network)
 
@@ -92,7 +103,8 @@ def round_plainly(network: Network, widths: Widths, images: Images, narrow: bool
     for layer, maps in calibration.walk(network, images):
         bits, output, steps = done.output_bits(layer), None, None
         if bits is not None:
-            output = calibration.covering_format(maps[layer.name], bits, done.is_signed(layer))
+            ends = told_apart(network, layer, calibration.ends(maps[layer.name]))
+            output = calibration.covering_format(ends, bits, done.is_signed(layer))
         if isinstance(layer, Conv):
             steps = done.trial_steps(layer, free=False)[0]
             layer = round_to_nearest(layer, done.weight_format(layer), steps).applied_to(layer)
@@ -119,13 +131,25 @@ class _Builder:
         self._steps: dict[str, Reals] = {}
 
     def output_bits(self, layer: Layer) -> int | None:
-        unrounded = _POOLED_LOGIT_BITS if _divides_inexactly(layer) else None
-        return self._widths.get(Tensor(layer.name, "activation"), unrounded)
+        """Logits are rounded only where they have no exact form."""
+        least = _POOLED_LOGIT_BITS if _divides_inexactly(layer) else None
+        least = MAX_BITS if isinstance(layer, Table) else least
+        return self._widths.get(Tensor(layer.name, "activation"), least)
 
     def is_signed(self, layer: Layer) -> bool:
+        grids = [self._grids[name] for name in layer.inputs]
+        if isinstance(layer, Table):
+            steps = np.arange(grids[0].span.low, grids[0].span.high + 1.0)[:, None]
+            return bool((layer.activation(layer.total(steps * 2.0 ** grids[0].exponent)) < 0).any())
         return layer.activation.slope != 0 and (
-            isinstance(layer, Conv) or any(self._grids[name].span.signed for name in layer.inputs)
+            isinstance(layer, Conv) or any(grid.span.signed for grid in grids)
         )
+
+    def shift_to_join(self, network: Network, name: str, output: Format) -> int:
+        """What puts a map on the step of those that it is joined to, so that none is copied."""
+        joins = (c for c in network.layers if isinstance(c, Concat) and name in c.inputs)
+        others = (self._grids[each] for c in joins for each in c.inputs if each in self._grids)
+        return next((grid.exponent - output.exponent for grid in others), 0)
 
     def weight_format(self, conv: Conv) -> Format:
         return weight_format(self._widths[Tensor(conv.name, "weight")], self._narrow)
@@ -151,6 +175,13 @@ class _Builder:
         """A conv comes with its weights rounded to `steps`."""
         activation = _exact(layer.activation)
         inputs = tuple(self._grids[name] for name in layer.inputs)
+        if output and isinstance(layer, Table | Product):
+            # No bias can add the half step here.
+            output = replace(output, rounding="even")
+        if output and isinstance(layer, Concat):
+            joined = lower_layer(replace(layer, activation=activation), inputs).tail.result
+            if output.low <= joined.span.low and joined.span.high <= output.high:
+                output = replace(output, exponent=joined.exponent)
         if output and (activation.ceiling or 0) >= output.high * 2.0**output.exponent:
             activation = replace(activation, ceiling=None)
         layer = replace(layer, activation=activation, output=output)
@@ -181,36 +212,34 @@ def _exact(activation: Activation) -> Activation:
 
 
 def _divides_inexactly(layer: Layer) -> bool:
-    return isinstance(layer, Pool) and layer.kind == "average" and layer.window.area.bit_count() > 1
+    if not (isinstance(layer, Pool) and layer.kind == "average"):
+        return False
+    return layer.skips_padding or layer.window.area.bit_count() > 1
 
 
-def _alone_has_ceiling(network: Network, conv: Conv) -> bool:
-    group = scale_group(network, conv)
-    return group is not None and list(group.ceilings) == [conv.name]
+def _shifted(rounded: Layer, rescaled: Layer, shift: int) -> Layer:
+    """The float layer `rescaled` gives 2**shift times what it did. Makes its rounded form do so."""
+    if not isinstance(rounded, Conv):
+        return rescaled
+    weights, bias = np.ldexp(rounded.weights, shift), np.ldexp(rounded.bias, shift)
+    return replace(rounded, weights=weights, bias=bias, activation=rescaled.activation)
 
 
-def _fill_range(
-    network: Network, conv: Conv, values: Maps, bits: int, signed: bool
-) -> tuple[Network, float]:
-    """Scales a whole map and its ceiling, if that helps, so that saturation is the ceiling."""
-    ceiling, high = conv.activation.ceiling, max(Format(bits, signed, 0).high, 1)
-    if not ceiling or ceiling < 0:
-        return network, 1.0
-    top = high * 2.0 ** math.ceil(math.log2(ceiling / high))
-    factor = top / ceiling
-    plain, filled = (
-        calibration.fit_format(values * f, bits, signed)[1] / f**2 for f in (1, factor)
-    )
-    if plain <= filled:
-        return network, 1.0
-    raised = replace(conv, activation=replace(conv.activation, ceiling=top))
-    return rescale(with_layers(network, [raised]), raised, np.full(conv.units, factor)), factor
+def _filling_factor(layer: Layer, values: Maps, bits: int, signed: bool) -> float:
+    """The gain for a whole map under which it fills a format best.
+
+    Under a ceiling, one choice is the gain that makes the ceiling the top of the range.
+    """
+    ceiling, high = layer.activation.ceiling or 0, max(Format(bits, signed, 0).high, 1)
+    first = high * 2.0 ** math.ceil(math.log2(ceiling / high)) / ceiling if ceiling > 0 else 1.0
+    factors = [first * 2.0 ** -(phase / _PHASES) for phase in range(_PHASES)]
+    return min(factors, key=lambda f: calibration.fit_format(values * f, bits, signed)[1] / f**2)
 
 
 def _snap(steps: Reals, values: Maps, bits: int, signed: bool) -> Reals:
     """Powers of two near `steps`, under which the rescaled outputs fill their format best."""
     trials = {}
-    for phase in np.arange(4) / 4:
+    for phase in np.arange(_PHASES) / _PHASES:
         exponents = np.round(np.log2(steps) + phase)
         snapped = 2.0 ** np.maximum(exponents, exponents.max() - _SPREAD)
         gain = (snapped / steps).astype(np.float32)

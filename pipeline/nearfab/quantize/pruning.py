@@ -6,7 +6,6 @@ from typing import assert_never
 import numpy as np
 
 from nearfab.core.dataset import Images
-from nearfab.core.errors import BadInput
 from nearfab.core.network import Add, Concat, Conv, Network, Pool, Product, ResponseNorm, Table
 from nearfab.core.reference import Maps
 from nearfab.quantize import calibration
@@ -21,10 +20,12 @@ _UNUSED = 1e-7
 class _Path:
     """Where a conv's channels go while they stay apart."""
 
-    depthwise: list[str]
-    """Convs that pass each channel on, and so lose it too."""
+    followers: list[str]
+    """Layers that lose a channel too: depthwise convs, tables, and what makes a gate for it."""
     readers: dict[str, list[str]]
     """For each map at the end, the convs that mix its channels."""
+    starts: dict[str, int]
+    """Where the channels begin in each map. Only after a concatenation is that not at 0."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class _Moments:
     """Zero if a reader pads the map, since a bias cannot then stand for a constant channel."""
     products: Reals
     """Summed over pixels, about `mean`."""
+
+    def part(self, channels: slice) -> "_Moments":
+        return _Moments(self.mean[channels], self.products[channels, channels])
 
 
 def can_lose_channels(network: Network, conv: Conv) -> bool:
@@ -63,48 +67,84 @@ def remove_channels(
         for layer, maps in calibration.walk(network, images)
         if layer.name in ends
     }
+    tables = {layer.name: layer for layer in network.layers if isinstance(layer, Table)}
+    left = {end: np.arange(network.shapes[end][2]) for end in ends}
     # From the last layer back, so that a channel which only feeds removed ones goes as well.
     for name, path in reversed(paths.items()):
-        pulls = [squared_pull([convs[n] for n in names]) for names in path.readers.values()]
-        products = [moments[end].products for end in path.readers]
-        least = round(convs[name].units * shares[name])
-        kept, rebuilds = _choose(np.stack(products), np.stack(pulls), least, unused)
-        if len(kept) == convs[name].units:
+        count, parts, places, pulls = convs[name].units, [], [], []
+        for end, names in path.readers.items():
+            start = path.starts[end]
+            parts.append(moments[end].part(slice(start, start + count)))
+            places.append(int(np.searchsorted(left[end], start)))
+            pulls.append(squared_pull([convs[n] for n in names])[places[-1] :][:count])
+        products, least = np.stack([part.products for part in parts]), round(count * shares[name])
+        kept, rebuilds = _choose(products, np.stack(pulls), least, unused)
+        if len(kept) == count:
             continue
-        for each in (name, *path.depthwise):
-            conv, groups = convs[each], 1 if each == name else len(kept)
+        for each in (name, *path.followers):
+            if each in tables:
+                tables[each] = tables[each].for_channels(np.array(kept))
+                continue
+            conv = convs[each]
             weights, bias = conv.weights[..., kept], conv.bias[kept]
-            convs[each] = replace(conv, weights=weights, bias=bias, groups=groups)
-        for (end, names), rebuild in zip(path.readers.items(), rebuilds, strict=True):
-            convs |= {n: _without_inputs(convs[n], kept, rebuild, moments[end].mean) for n in names}
-    return with_layers(network, convs.values())
+            convs[each] = replace(
+                conv, weights=weights, bias=bias, groups=min(conv.groups, len(kept))
+            )
+        for end, part, place, rebuild in zip(path.readers, parts, places, rebuilds, strict=True):
+            left[end] = np.delete(left[end], place + np.delete(np.arange(count), kept))
+            for reader in path.readers[end]:
+                convs[reader] = _without_inputs(convs[reader], place, kept, rebuild, part.mean)
+    return with_layers(network, [*convs.values(), *tables.values()])
 
 
 def _path(network: Network, conv: Conv) -> _Path | None:
-    path, carrying = _Path([], {}), {conv.name}
+    path = _Path([], {}, {conv.name: 0})
+    starts = path.starts
     for layer in network.layers:
-        if carrying.isdisjoint(layer.inputs):
+        if not (carried := [name for name in layer.inputs if name in starts]):
             continue
+        start, is_whole = starts[carried[0]], network.shapes[carried[0]][2] == conv.units
         match layer:
             case Conv(groups=1):
                 path.readers.setdefault(layer.inputs[0], []).append(layer.name)
                 continue
             case Conv():
-                passes = is_depthwise(layer) and layer.units == layer.groups
-                path.depthwise.append(layer.name)
+                passes = is_whole and is_depthwise(layer) and layer.units == layer.groups
+                path.followers.append(layer.name)
+            case Table():
+                passes = is_whole
+                path.followers.append(layer.name)
             case Pool() | Add():
                 passes = len(layer.inputs) == 1
+            case Concat():
+                passes = len(carried) == 1
+                before = layer.inputs[: layer.inputs.index(carried[0])]
+                start += sum(network.shapes[name][2] for name in before)
+            case Product():
+                gate = [] if len(carried) == 2 else _gate(network, layer.inputs[1])
+                passes = is_whole and carried[0] == layer.inputs[0] and gate is not None
+                path.followers.extend(gate or ())
             case ResponseNorm():
                 passes = False
-            case Concat() | Product() | Table():
-                raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
             case _:
                 assert_never(layer)
         if not passes:
             return None
-        carrying.add(layer.name)
-    is_free = conv.groups == 1 and path.readers and network.layers[-1].name not in carrying
+        starts[layer.name] = start
+    is_free = conv.groups == 1 and path.readers and network.layers[-1].name not in starts
     return path if is_free and conv.name not in pixel_layers(network) else None
+
+
+def _gate(network: Network, name: str) -> list[str] | None:
+    """The tables and the conv that make a product's second input, if nothing else reads them."""
+    if sum(layer.inputs.count(name) for layer in network.layers) > 1:
+        return None
+    match [layer for layer in network.layers if layer.name == name]:
+        case [Conv(groups=1)]:
+            return [name]
+        case [Table() as table] if before := _gate(network, table.inputs[0]):
+            return [*before, name]
+    return None
 
 
 def _moments(values: Maps, readers: list[Conv]) -> _Moments:
@@ -141,11 +181,14 @@ def _choose(products: Reals, pull: Reals, least: int, unused: int) -> tuple[list
     return chosen
 
 
-def _without_inputs(reader: Conv, kept: list[int], rebuild: Reals, mean: Reals) -> Conv:
+def _without_inputs(reader: Conv, start: int, kept: list[int], rebuild: Reals, mean: Reals) -> Conv:
+    """`kept` counts from the reader's input `start`."""
+    before, own, after = np.split(reader.weights, [start, start + len(mean)], axis=2)
     # The user's own pruning stays: a zero weight does not take over another's work.
-    weights = (rebuild @ reader.weights) * (reader.weights[:, :, kept] != 0)
-    lost = mean @ reader.weights.sum(axis=(0, 1)) - mean[kept] @ weights.sum(axis=(0, 1))
-    return replace(reader, weights=weights.astype(np.float32), bias=reader.bias + lost)
+    new = (rebuild @ own) * (own[:, :, kept] != 0)
+    lost = mean @ own.sum(axis=(0, 1)) - mean[kept] @ new.sum(axis=(0, 1))
+    weights = np.concatenate([before, new, after], axis=2, dtype=np.float32)
+    return replace(reader, weights=weights, bias=reader.bias + lost)
 
 
 def zero_smallest(network: Network, sparsity: dict[str, float]) -> Network:

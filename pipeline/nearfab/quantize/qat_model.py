@@ -1,14 +1,14 @@
 """A Network as a tf_keras model, the only kind that tfmot takes, computing just what it does."""
 
 from dataclasses import replace
-from typing import TypeAlias, assert_never
+from typing import Any, TypeAlias, assert_never
 
 import numpy as np
 import tensorflow as tf
 import tensorflow_model_optimization as tfmot
 import tf_keras
 
-from nearfab.core.errors import BadInput
+from nearfab.core.functions import Formula
 from nearfab.core.network import (
     INPUT,
     LINEAR,
@@ -135,7 +135,7 @@ def quantized(layer: Convolution, quantizer: Quantizer) -> tf_keras.layers.Layer
 def build(network: Network, convs: dict[str, tf_keras.layers.Layer]) -> tf_keras.Model:
     """Raw pixels to logits. `convs` computes each conv's total."""
     images = tf_keras.Input(network.input_shape)
-    maps = {INPUT: _floor(network.input_format, images)}
+    maps = {INPUT: _round(network.input_format, images)}
     for layer in _round_after_pools(network).layers:
         inputs = [maps[name] for name in layer.inputs]
         match layer:
@@ -145,13 +145,17 @@ def build(network: Network, convs: dict[str, tf_keras.layers.Layer]) -> tf_keras
                 total = _pool(layer, *inputs)
             case Add():
                 total = sum(inputs[1:], inputs[0])
+            case Concat():
+                total = tf.concat(inputs, axis=-1)
+            case Product():
+                total = inputs[0] * inputs[1]
+            case Table():
+                total = _table(layer, *inputs)
             case ResponseNorm():
                 raise AssertionError("A network with no integer form is refused before this.")
-            case Concat() | Product() | Table():
-                raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
             case _:
                 assert_never(layer)
-        maps[layer.name] = _floor(layer.output, _activate(layer, total))
+        maps[layer.name] = _round(layer.output, _activate(layer, total))
     return tf_keras.Model(images, tf_keras.layers.Flatten()(maps[network.layers[-1].name]))
 
 
@@ -173,9 +177,29 @@ def _pad(values: tf.Tensor, pads: Pads, fill: float) -> tf.Tensor:
 
 
 def _pool(pool: Pool, values: tf.Tensor) -> tf.Tensor:
-    combine, fill = (tf.nn.max_pool2d, -1e30) if pool.kind == "max" else (tf.nn.avg_pool2d, 0.0)
     window = pool.window
+    if pool.skips_padding:
+        areas = window.areas(*values.shape[1:3])[..., None].astype(np.float32)
+        # Whole sums first: the least error below a step would floor a whole step lower.
+        ones = tf.ones((*window.kernel, values.shape[3], 1))
+        padded = _pad(values, window.pads, 0)
+        sums = tf.nn.depthwise_conv2d(padded, ones, (1, 1, 1, 1), "VALID")
+        return sums[:, :: window.stride[0], :: window.stride[1]] / areas
+    combine, fill = (tf.nn.max_pool2d, -1e30) if pool.kind == "max" else (tf.nn.avg_pool2d, 0.0)
     return combine(_pad(values, window.pads, fill), window.kernel, window.stride, "VALID")
+
+
+class _Operators:
+    """TensorFlow's functions, under the names that a Formula uses."""
+
+    def __getattr__(self, name: str) -> Any:
+        return tf.math.pow if name == "power" else getattr(tf.math, name)
+
+
+def _table(table: Table, values: tf.Tensor) -> tf.Tensor:
+    assert isinstance(table.function, Formula), "Only a quantized model's file stores results."
+    inner = table.function.evaluate(values / table.input_gains.astype(np.float32), _Operators())
+    return inner * table.output_gains.astype(np.float32)
 
 
 def _activate(layer: Layer, total: tf.Tensor) -> tf.Tensor:
@@ -185,10 +209,13 @@ def _activate(layer: Layer, total: tf.Tensor) -> tf.Tensor:
     return total if ceiling is None else tf.minimum(total, ceiling)
 
 
-def _floor(grid: Format | None, values: tf.Tensor) -> tf.Tensor:
+def _round(grid: Format | None, values: tf.Tensor) -> tf.Tensor:
     if grid is None:
         return values
     step = 2.0**grid.exponent
+    if grid.rounding == "even":
+        steps = tf.clip_by_value(values / step, grid.low, grid.high)
+        return (tf.stop_gradient(tf.round(steps)) + (steps - tf.stop_gradient(steps))) * step
     # This fused operation rounds half up, and stops the gradient of saturated values.
     return tf.quantization.fake_quant_with_min_max_args(
         values - step / 2, grid.low * step, grid.high * step, grid.bits

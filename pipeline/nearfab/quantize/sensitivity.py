@@ -17,8 +17,9 @@ from nearfab.core.reference import Maps
 from nearfab.core.settings.quantize import MAX_BITS, MIN_BITS
 from nearfab.quantize import calibration, gradients
 from nearfab.quantize.calibration_set import CalibrationSet
-from nearfab.quantize.channels import takes_any_gains
+from nearfab.quantize.channels import scale_group, takes_any_gains
 from nearfab.quantize.rounding import round_weights, trial_steps, weight_format
+from nearfab.quantize.tables import told_apart
 from nearfab.quantize.widths import Tensor, Widths, tensors
 
 Sensitivity = dict[Tensor, dict[int, float]]
@@ -45,11 +46,11 @@ def measure(network: Network, calibration_set: CalibrationSet, narrow: bool) -> 
     trials: dict[Tensor, dict[int, _Trial]] = {tensor: {} for tensor in tensors(network)}
     with task("Measuring sensitivity", len(network.layers)) as advance:
         for layer, maps in calibration.walk(network, calibration_set.images):
-            free = isinstance(layer, Conv) and takes_any_gains(network, layer)
             if isinstance(layer, Conv):
+                free = takes_any_gains(network, layer)
                 trials[Tensor(layer.name, "weight")] = _weight_trials(layer, maps, free, narrow)
             if (tensor := Tensor(layer.name, "activation")) in trials:
-                trials[tensor] = _activation_trials(layer, maps, free)
+                trials[tensor] = _activation_trials(network, layer, maps)
             advance()
 
     count = calibration.affordable_images(network, _DIRECTIONS)
@@ -104,8 +105,9 @@ def _weight_trials(
     return {bits: trial(bits) for bits in _WEIGHT_BITS}
 
 
-def _activation_trials(layer: Layer, maps: dict[str, Maps], free: bool) -> dict[int, _Trial]:
-    values, name = calibration.some_values(maps[layer.name]), layer.name
+def _activation_trials(network: Network, layer: Layer, maps: dict[str, Maps]) -> dict[int, _Trial]:
+    name, free = layer.name, scale_group(network, layer) is not None
+    values = told_apart(network, layer, calibration.some_values(maps[name]))
 
     def trial(bits: int) -> _Trial:
         fits = {

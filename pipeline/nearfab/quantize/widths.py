@@ -2,7 +2,6 @@
 
 from typing import Literal, NamedTuple, assert_never
 
-from nearfab.core.errors import BadInput
 from nearfab.core.network import (
     Add,
     Concat,
@@ -33,10 +32,8 @@ def makes_new_values(layer: Layer) -> bool:
             picks = layer.kind == "max"
         case Add():
             picks = len(layer.inputs) == 1
-        case Conv() | ResponseNorm():
+        case Conv() | Concat() | Product() | Table() | ResponseNorm():
             picks = False
-        case Concat() | Product() | Table():
-            raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
         case _:
             assert_never(layer)
     return not (picks and layer.activation.slope in (0, 1) and layer.activation.ceiling is None)

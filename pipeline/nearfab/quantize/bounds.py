@@ -1,0 +1,66 @@
+"""What each channel of a float network can reach, whatever the image."""
+
+from typing import assert_never
+
+import numpy as np
+
+from nearfab.core.network import (
+    INPUT,
+    PIXELS,
+    Add,
+    Concat,
+    Conv,
+    Layer,
+    Network,
+    Pool,
+    Product,
+    ResponseNorm,
+    Table,
+    window_of,
+)
+from nearfab.quantize.channels import Reals, by_weight
+
+Ranges = dict[str, Reals]
+"""For named maps: the lowest and the highest value, by channel."""
+
+_TABLE_POINTS = 1025
+
+
+def bounds(network: Network, limits: Ranges | None = None) -> Ranges:
+    """Maps that have `limits` are taken to saturate there."""
+    channels = network.input_shape[2]
+    found: Ranges = {INPUT: np.repeat([[0.0], [PIXELS.high]], channels, axis=1)}
+    for layer in network.layers:
+        inputs = [found[name] for name in layer.inputs]
+        if any(window_of(layer).pads):
+            inputs = [np.stack([low.clip(max=0), high.clip(min=0)]) for low, high in inputs]
+        ends = layer.activation(_total(layer, inputs))
+        found[layer.name] = ends.clip(*limits[layer.name]) if layer.name in (limits or {}) else ends
+    return found
+
+
+def _total(layer: Layer, inputs: list[Reals]) -> Reals:
+    match layer:
+        case Conv():
+            low, high = (by_weight(layer, end) for end in inputs[0])
+            up = layer.weights.clip(min=0).sum(axis=(0, 1), dtype=np.float64)
+            down = layer.weights.clip(max=0).sum(axis=(0, 1), dtype=np.float64)
+            return np.sum([up * low + down * high, up * high + down * low], axis=1) + layer.bias
+        case Pool() | Add():
+            return np.sum(inputs, axis=0)
+        case Concat():
+            return np.concatenate(inputs, axis=1)
+        case Product():
+            return _ends(np.concatenate(inputs[0][:, None] * inputs[1]))
+        case Table():
+            # A wide range would step over what the function does near zero.
+            near = np.linspace(-8, 8, _TABLE_POINTS)[:, None] * layer.input_gains
+            points = [np.linspace(*inputs[0], _TABLE_POINTS), near.clip(*inputs[0])]
+            return _ends(layer.total(np.concatenate(points)))
+        case ResponseNorm():
+            return _ends(np.concatenate([inputs[0], 0 * inputs[0]])) / layer.bias**layer.beta
+    assert_never(layer)
+
+
+def _ends(values: Reals) -> Reals:
+    return np.stack([np.fmin.reduce(values), np.fmax.reduce(values)])
