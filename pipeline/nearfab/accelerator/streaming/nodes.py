@@ -126,31 +126,25 @@ class Buffer(Queue):
         return self.window.area * self.words * self.repeats
 
     @property
-    def row_cycles(self) -> int:
-        """Starting a row takes two cycles, which all but the shortest rows hide."""
-        return max(self.positions[1] * self.reads_per_position, 2)
-
-    @property
     def cycles(self) -> int:
-        return self.positions[0] * self.row_cycles
+        return math.prod(self.positions) * self.reads_per_position
 
     @property
     def latency(self) -> int:
         return 3
 
-    @property
-    def _tops(self) -> Integers:
-        return np.arange(self.positions[0] + 1) * self.window.stride[0] - self.window.pads[0]
+    def starts(self, axis: int) -> Integers:
+        """Where each window begins on the axis. Padding lies before 0."""
+        return np.arange(self.positions[axis]) * self.window.stride[axis] - self.window.pads[axis]
 
-    @property
-    def rows_needed(self) -> Integers:
-        """For each output row, the input rows that must have arrived before it starts."""
-        return np.clip(self._tops[:-1] + self.window.kernel[0], 1, self.size[0])
+    def last_read(self, axis: int) -> Integers:
+        """For each window on the axis, the last row or column that it waits for."""
+        return np.clip(self.starts(axis) + self.window.kernel[axis] - 1, 0, self.size[axis] - 1)
 
     @property
     def rows_released(self) -> Integers:
         """For each output row, the input rows that are done with once it ends."""
-        return np.append(np.clip(self._tops[1:-1], 0, self.size[0]), self.size[0])
+        return np.append(np.clip(self.starts(0)[1:], 0, self.size[0]), self.size[0])
 
     def pads_axis(self, axis: int) -> bool:
         return reaches_padding(self.window, axis, self.size[axis], self.positions[axis])

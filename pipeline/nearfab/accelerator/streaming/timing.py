@@ -20,8 +20,8 @@ Times = NDArray[np.float64]
 
 ROOM_DELAY = 4
 """Cycles from a word's arrival or release until its sender acts on the change of room."""
-ROW_START_DELAY = 5
-"""Cycles from the last word that a Buffer's row needs to that row's first read."""
+START_DELAY = 3
+"""Cycles from the last word that a Buffer's window needs to that window's first read."""
 _ALONE = 1 << 40
 """An interval at which frames never meet."""
 
@@ -91,13 +91,14 @@ class _Schedule:
         return traffic
 
     def _buffer(self, buffer: Buffer, traffic: _Traffic) -> _Traffic:
-        row_ends = traffic.times.reshape(buffer.size[0], -1)[:, -1]
-        ready = row_ends[buffer.rows_needed - 1] + ROW_START_DELAY
-        starts = self._in_turn(ready, buffer.row_cycles)
-        released = buffer.rows_released * buffer.row_words
-        self._size(buffer, traffic, starts + buffer.row_cycles, released)
-        reads = np.arange(1, buffer.positions[1] + 1) * buffer.reads_per_position
-        return _Traffic(starts[:, None] + reads + buffer.latency, buffer.latency)
+        pixels, rows = traffic.times.reshape(*buffer.size, -1)[..., -1], buffer.last_read(0)
+        # Where one input row completes several output rows, all but the first wait for its end.
+        leads = np.diff(rows, prepend=-1) > 0
+        columns = np.where(leads[:, None], buffer.last_read(1), -1)
+        ready, cycles = pixels[rows[:, None], columns] + START_DELAY, buffer.reads_per_position
+        ends = self._in_turn(ready.ravel(), cycles).reshape(ready.shape) + cycles
+        self._size(buffer, traffic, ends[:, -1], buffer.rows_released * buffer.row_words)
+        return _Traffic(ends + buffer.latency, buffer.latency)
 
     def _drain(
         self, reader: Join | Outlet, queues: list[Node], arriving: list[_Traffic]

@@ -25,7 +25,7 @@ class _Level:
 
 
 class WindowBuffer(Piece[Buffer]):
-    """A circular RAM. An output row starts once all of its input rows are in."""
+    """A circular RAM. A window is read as soon as its last pixel is in."""
 
     def __init__(self, node: Buffer, fabric: Fabric) -> None:
         self._fabric = fabric
@@ -34,14 +34,15 @@ class WindowBuffer(Piece[Buffer]):
     def elaborate(self, platform: None) -> Module:
         m = Module()
         node, store = self.node, self.node.store
-        reading = Signal()
-        step = reading & self.go
+        waiting = Signal()
+        step = ~waiting & self.go
         walk = self._walk(m, step)
         _, kernel_x, kernel_y, _, _, x, y = (level.loop for level in walk)
 
-        # Rows that no window reads are released before they arrive, which raises the allowance.
-        early = int((node.rows_released - node.rows_needed).max(initial=0)) * node.row_words
-        written = Signal(levels(store.depth + early) + 1)
+        # Pixels that no window reads are released before they arrive, which raises the allowance.
+        last_pixels = node.last_read(0) * node.size[1] + node.last_read(1)[-1]
+        early = int((node.rows_released * node.size[1] - last_pixels - 1).max(initial=0))
+        written = Signal(levels(store.depth + early * node.words) + 1)
         allowed = Signal.like(written, init=node.limit)
         with m.If(self.i.valid):
             m.d.sync += written.eq(written + 1)
@@ -50,7 +51,7 @@ class WindowBuffer(Piece[Buffer]):
         with m.If(delay_valid(m, x.wraps, 1)):
             m.d.sync += allowed.eq(allowed + released)
         m.d.comb += self.room.eq(has_room(m, written, allowed))
-        self._start_rows(m, reading, x.wraps)
+        m.d.comb += waiting.eq(self._lacks_window(m, x.advance))
 
         port = ram(m, store, self._fabric, store.depth, written, self.i.data, self.i.valid)
         stepped = delay_valid(m, step, 1)
@@ -81,24 +82,29 @@ class WindowBuffer(Piece[Buffer]):
             step = walk[-1].loop.wraps
         return walk
 
-    def _start_rows(self, m: Module, reading: Signal, row_ends: Value) -> None:
+    def _lacks_window(self, m: Module, window_ends: Value) -> Value:
+        """Counts the windows whose pixels are in, and which have not been read to their end."""
         node = self.node
-        rows_in = Loop(m, node.size[0], Loop(m, node.row_words, self.i.valid).wraps)
-        completed = np.bincount(node.rows_needed - 1, minlength=node.size[0])
-        gained = Signal(range(int(completed.max()) + 1))
-        m.d.sync += gained.eq(Mux(rows_in.advance, look_up(rows_in.count, completed), 0))
+        column = Loop(m, node.size[1], Loop(m, node.words, self.i.valid).wraps)
+        row = Loop(m, node.size[0], column.wraps)
+        rows, columns = (
+            np.bincount(node.last_read(axis), minlength=node.size[axis]) for axis in (0, 1)
+        )
+        # One output row keeps pace with an input row. Any further ones come with its last pixel.
+        in_row = look_up(column.count, columns) & row.track(rows > 0).replicate(
+            levels(int(columns.max()) + 1)
+        )
+        at_end = row.track(np.where(rows > 0, (rows - 1) * node.positions[1] + columns[-1], 0))
+        gained = Signal(max(len(in_row), len(at_end)))
+        m.d.sync += gained.eq(Mux(column.advance, Mux(column.last, at_end, in_row), 0))
 
-        frames = node.store.depth // (node.size[0] * node.row_words) + 2
-        startable = Signal(range(frames * node.positions[0] + 1))
-        # The next row is claimed ahead of time, so that no cycle passes between two rows.
-        claimed = Signal()
-        claim = ~claimed & startable.any()
-        idle = ~reading | row_ends
-        m.d.sync += [
-            startable.eq(startable + gained - claim),
-            claimed.eq(claim | claimed & ~idle),
-            reading.eq(claimed | ~idle),
-        ]
+        held = node.store.depth // node.row_words + 2
+        arrived = np.resize(rows, len(rows) + held).cumsum()
+        most = int((arrived[held:] - arrived[:-held]).max() + rows.max()) * node.positions[1]
+        # One less than the count, so that its sign is the answer.
+        spare = Signal(range(-1, most), init=-1)
+        m.d.sync += spare.eq(spare + gained - window_ends)
+        return spare[-1]
 
     def _address(self, m: Module, walk: list[_Level], stepped: Value) -> Signal:
         """A cycle after each step. The outermost loop that moves decides how far it jumps."""
@@ -120,9 +126,7 @@ class WindowBuffer(Piece[Buffer]):
 
     def _outside(self, m: Module, axis: int, position: Loop, tap: Loop) -> Value:
         """A cycle after each step: whether it fell in the padding of this axis."""
-        window = self.node.window
-        starts = np.arange(position.length) * window.stride[axis] - window.pads[axis]
-        places = starts + np.arange(tap.length)[:, None]
+        places = self.node.starts(axis) + np.arange(tap.length)[:, None]
         outside = (places < 0) | (places >= self.node.size[axis])
         cases = (
             (tap.count == offset) & position.track(row)
