@@ -65,11 +65,25 @@ def node_luts(node: Node, fabric: Fabric) -> float:
     return _logic(node).luts(fabric)
 
 
-def dsp_saving(node: Multiply) -> float:
-    """LUTs saved by each DSP."""
-    if not (dsps := node.most_dsps):
-        return 0
-    return (_products(node, 0).luts(node.fabric) - _products(node, dsps).luts(node.fabric)) / dsps
+def dsp_steps(node: Multiply) -> list[tuple[int, float]]:
+    """Batches of DSPs that the node can use, the best first: how many, and the LUTs each saves."""
+    most, paired = node.dsps_for_taps(node.taps), node.dsps_for_pairs(node.most_pairs)
+    if not most:
+        return []
+    none, plain = (_products(node, dsps, 0).luts(node.fabric) for dsps in (0, most))
+    if paired:
+        between = _products(node, paired, node.most_pairs).luts(node.fabric)
+        steps = [(paired, (none - between) / paired)]
+        steps.append((most - paired, (between - plain) / (most - paired)))
+        if steps[0][1] > steps[1][1]:
+            return steps
+    return [(most, (none - plain) / most)]
+
+
+def best_pairs(node: Multiply) -> int:
+    """The number of pairs that makes the most of the node's DSPs."""
+    allowed = (n for n in range(node.most_pairs + 1) if node.dsps_for_pairs(n) <= node.dsps)
+    return min(allowed, key=lambda pairs: _products(node, node.dsps, pairs).luts(node.fabric))
 
 
 def _logic_rom(width: int, depth: int, fabric: Fabric) -> float:
@@ -139,7 +153,7 @@ def _buffer(buffer: Buffer) -> Logic:
 def _multiply(node: Multiply) -> Logic:
     conv = node.conv
     sums, totals = conv.sums.signed_bits, conv.tail.total.bits
-    products = _constant_products(node) if node.unrolled else _products(node, node.dsps)
+    products = _constant_products(node) if node.unrolled else _products(node, node.dsps, node.pairs)
     inputs = Logic(registers=node.takes.bits * node.rom_latency + 2 * node.sum_latency)
     counters = _counter(node.steps) + _counter(node.weight_store.depth)
     counters += _counter(node.bias_store.depth) * 2
@@ -157,26 +171,31 @@ def _multiply(node: Multiply) -> Logic:
     )
 
 
-def _products(node: Multiply, dsps: int) -> Logic:
+def _products(node: Multiply, dsps: int, pairs: int) -> Logic:
     bits, product = node.takes.span.bits, node.product.signed_bits
-    hard = node.multipliers * dsps / node.most_dsps if dsps else 0
-    soft = node.multipliers - hard
+    single = node.taps - 2 * pairs
+    most = node.dsps_for_taps(single)
+    hard = single * min((dsps - node.dsps_for_pairs(pairs)) / most, 1) if most else 0
+    soft = single - hard
     digits = -(-node.weight_bits // 2)
     # Adders are linear in their terms, so a mixed engine costs its share of each pure one.
     in_dsps = tree(node.taps, product) * node.outputs
     if not node.fabric.dual_multiplier and node.products_per_dsp > 1:
         in_dsps += (adder(product) + adder(node.weight_bits + 1)) * (
-            node.multipliers - node.most_dsps
+            node.multipliers - node.dsps_for_taps(node.taps)
         )
     rows = Logic(bits + 2) * node.taps + tree(node.taps, bits + 2)
     joined = tree(digits + (digits > 1), bits + 2 + levels(node.taps) + digits)
     in_logic = (rows * digits + joined) * node.outputs
+    total = (in_dsps * hard + in_logic * soft) * (1 / node.taps)
     if digits > 1 and soft:
-        taps = math.ceil(soft / node.outputs)
-        offsets = (tree(taps, bits) + tree(digits - 1, bits + levels(taps) + 1)) * node.groups
-    else:
-        offsets = Logic()
-    return (in_dsps * hard + in_logic * soft) * (1 / node.multipliers) + offsets
+        taps = math.ceil(soft)
+        total += (tree(taps, bits) + tree(digits - 1, bits + levels(taps) + 1)) * node.groups
+    if pairs:
+        crossed = (node.crossed * node.crossed).bits
+        each = adder(node.crossed.bits) * 2 * pairs + tree(pairs + 1, crossed)
+        total += each * node.outputs + tree(pairs, crossed) * node.groups
+    return total
 
 
 def _constant_products(node: Multiply) -> Logic:

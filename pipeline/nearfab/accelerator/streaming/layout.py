@@ -123,9 +123,15 @@ def _engines(
 
 
 def _share_dsps(nodes: list[Multiply], available: int) -> None:
-    for node in sorted(nodes, key=costs.dsp_saving, reverse=True):
-        node.dsps = min(node.most_dsps, available) if costs.dsp_saving(node) > 0 else 0
-        available -= node.dsps
+    steps = [(saving, count, node) for node in nodes for count, saving in costs.dsp_steps(node)]
+    for saving, count, node in sorted(steps, key=lambda step: -step[0]):
+        granted = min(count, available) if saving > 0 else 0
+        node.dsps += granted
+        available -= granted
+    for node in nodes:
+        node.pairs = pairs = costs.best_pairs(node)
+        usable = node.dsps_for_pairs(pairs) + node.dsps_for_taps(node.taps - 2 * pairs)
+        node.dsps = min(node.dsps, usable)
 
 
 def _share_brams(stores: list[Store], fabric: Fabric, available: int) -> None:

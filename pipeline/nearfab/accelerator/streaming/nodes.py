@@ -236,6 +236,8 @@ class Multiply(Node):
     positions: int
     dsps: int = 0
     """The layout decides. The other multipliers are built from logic."""
+    pairs: int = 0
+    """Pairs of taps that some of those DSPs take crosswise: see `rtl.dsps.crosswise`."""
 
     @property
     def taps(self) -> int:
@@ -301,13 +303,28 @@ class Multiply(Node):
             count += 1
         return count if count * self.packed_bits >= self.fabric.narrowest_dsp_result else 0
 
-    @property
-    def most_dsps(self) -> int:
+    def dsps_for_taps(self, taps: int) -> int:
         if not self.products_per_dsp:
             return 0
         if self.fabric.dual_multiplier:
-            return -(-self.multipliers // 2)
-        return self.takes.lanes * -(-self.outputs // self.groups // self.products_per_dsp)
+            return -(-taps * self.outputs // 2)
+        return taps * self.groups * -(-self.outputs // self.groups // self.products_per_dsp)
+
+    @cached_property
+    def crossed(self) -> Span:
+        """A value plus a weight."""
+        return self.takes.span + self.conv.weight_span
+
+    def dsps_for_pairs(self, pairs: int) -> int:
+        products = pairs * (self.outputs + self.groups)
+        return -(-products // 2) if self.fabric.dual_multiplier else products
+
+    @cached_property
+    def most_pairs(self) -> int:
+        """0 unless pairs take fewer DSPs than their taps would."""
+        pairs, bits = self.taps // 2, self.crossed.signed_bits
+        fits = bits <= (8 if self.fabric.dual_multiplier else DSP_PORT_BITS)
+        return pairs if fits and self.dsps_for_pairs(pairs) < self.dsps_for_taps(2 * pairs) else 0
 
     @property
     def sum_latency(self) -> int:

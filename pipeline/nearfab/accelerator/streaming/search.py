@@ -167,8 +167,10 @@ class _Search:
         per_dsp, per_bram, per_multiplier = self._prices.T
         price = np.full(len(per_dsp), sum(costs.node_luts(node, fabric) for node in engine.nodes))
         for multiply in engine.multiplies:
-            dsps = min(multiply.most_dsps, self._limits.chip.dsps)
-            price -= dsps * np.maximum(costs.dsp_saving(multiply) - per_dsp, 0)
+            left = self._limits.chip.dsps
+            for count, saving in costs.dsp_steps(multiply):
+                price -= min(count, left) * np.maximum(saving - per_dsp, 0)
+                left = max(left - count, 0)
             price += multiply.multipliers * per_multiplier
         for store in (store for node in engine.nodes for store in node.stores):
             soft, hard = (costs.store_luts(store, fabric, block) for block in (False, True))

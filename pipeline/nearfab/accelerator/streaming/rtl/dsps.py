@@ -1,5 +1,7 @@
 """As many products as one DSP holds."""
 
+from dataclasses import replace
+
 from amaranth.hdl import Module
 
 from nearfab.accelerator.parts.arithmetic import Term, register
@@ -12,6 +14,28 @@ def dsp_products(m: Module, node: Multiply, pairs: Operands) -> list[Term]:
     if node.fabric.dual_multiplier:
         return dual_products(m, node.fabric, pairs, node.product)
     return _packed(m, node, pairs)
+
+
+def crosswise(m: Module, node: Multiply, operands: Operands) -> list[Term]:
+    """The product of each pair of operands, each a value plus a weight.
+
+    Winograd's inner product gets two products from one multiplier:
+    (x0 + w1)(x1 + w0) = x0 w0 + x1 w1 + x0 x1 + w0 w1. All units that read the values share the
+    third term, and the fourth is a constant.
+    """
+    span, product = node.crossed, node.crossed * node.crossed
+    if not node.fabric.dual_multiplier:
+        sums = ([within(m, side, span) for side in pair] for pair in operands)
+        wide = (wide_product(m, left, right, product.signed_bits) for left, right in sums)
+        return [Term(within(m, value, product), product, time) for value, time in wide]
+    held: Operands = [
+        (register(m, left, span), register(m, right, span)) for left, right in operands
+    ]
+    return [
+        replace(term, time=term.time + 1)
+        for at in range(0, len(held), 2)
+        for term in dual_products(m, node.fabric, held[at : at + 2], product)
+    ]
 
 
 def _packed(m: Module, node: Multiply, pairs: Operands) -> list[Term]:

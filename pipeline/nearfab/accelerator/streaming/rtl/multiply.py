@@ -12,7 +12,6 @@ from nearfab.accelerator.parts.arithmetic import (
     shape_of,
 )
 from nearfab.accelerator.parts.counting import Loop
-from nearfab.accelerator.parts.products import shortfall
 from nearfab.accelerator.streaming.nodes import Multiply
 from nearfab.accelerator.streaming.rtl import products
 from nearfab.accelerator.streaming.rtl.flow import Piece, lanes_of
@@ -33,15 +32,12 @@ class Multiplier(Piece[Multiply]):
         else:
             row = self._row(m, weights.reshape(-1, node.multipliers))
             terms = products.by_table(m, node, values, row)
-            missing = (shortfall(weights, node.weight_bits) * products.in_logic(node)).sum(
-                axis=(1, 2)
-            )
-            short = missing.ravel()[: node.conv.layer.units]
+            short = products.missing(node, weights).ravel()[: node.conv.layer.units]
 
         sums, time = aligned(m, [add_up(m, each) for each in terms])
         assert time <= node.sum_latency, "the timing model would size stores too small"
         valid = delay_valid(m, self.i.valid, wait + time)
-        span = node.conv.sums + Span(-int(short.max()), 0)
+        span = node.conv.sums + Span.around(-short)
         sums, valid = self._accumulate(m, sums, valid, span)
         sums, valid = self._serialise(m, sums, valid, span)
         self._add_bias(m, sums, valid, node.conv.bias + (short << node.conv.shifts))

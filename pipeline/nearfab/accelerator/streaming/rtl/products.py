@@ -4,17 +4,18 @@ Each function takes `values`, indexed by group and tap, and gives for each outpu
 that add up to its products.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 from amaranth.hdl import Module, Value
 
 from nearfab.accelerator.parts.arithmetic import Term, add_up, times
-from nearfab.accelerator.parts.products import digit_offset, partial_products
+from nearfab.accelerator.parts.products import digit_offset, partial_products, shortfall
 from nearfab.accelerator.streaming.nodes import Multiply
-from nearfab.accelerator.streaming.rtl.dsps import dsp_products
+from nearfab.accelerator.streaming.rtl.dsps import crosswise, dsp_products
 from nearfab.core.integer import Integers, signed_digits
 
 Terms = list[list[Term]]
@@ -37,11 +38,12 @@ def by_constants(m: Module, node: Multiply, values: list[list[Value]], weights: 
     return terms
 
 
-def dsp_places(node: Multiply) -> list[list[Place]]:
+def _dsp_places(node: Multiply) -> list[list[Place]]:
     """The multipliers in each DSP. Whole taps fill first, so that the rest have taps in common."""
-    if not node.dsps:
+    dsps = node.dsps - node.dsps_for_pairs(node.pairs)
+    if not dsps:
         return []
-    places = list(np.ndindex(node.taps, node.outputs))
+    places = list(product(range(2 * node.pairs, node.taps), range(node.outputs)))
     # Products in a wide DSP share their value, so they come from one tap of one group.
     run = len(places) if node.fabric.dual_multiplier else node.outputs // node.groups
     bundles = (
@@ -49,43 +51,72 @@ def dsp_places(node: Multiply) -> list[list[Place]]:
         for start in range(0, len(places), run)
         for at in range(0, run, node.products_per_dsp)
     )
-    return list(islice(bundles, node.dsps))  # type: ignore[arg-type]
+    return list(islice(bundles, dsps))
 
 
-def in_logic(node: Multiply) -> np.ndarray:
+def _in_logic(node: Multiply) -> np.ndarray:
     """By tap and output: whether no DSP has that multiplier."""
     soft = np.ones((node.taps, node.outputs), bool)
-    for bundle in dsp_places(node):
+    soft[: 2 * node.pairs] = False
+    for bundle in _dsp_places(node):
         soft[tuple(np.transpose(bundle))] = False
     return soft
 
 
+def missing(node: Multiply, weights: Integers) -> Integers:
+    """By fold and output: what `by_table` leaves to the bias. `weights` are by fold, step, tap
+    and output."""
+    paired = weights[:, :, : 2 * node.pairs]
+    short = shortfall(weights, node.weight_bits) * _in_logic(node)
+    return short.sum(axis=(1, 2)) - (paired[:, :, ::2] * paired[:, :, 1::2]).sum(axis=(1, 2))
+
+
 def by_table(m: Module, node: Multiply, values: list[list[Value]], row: Value) -> Terms:
-    """`row` holds this cycle's weights. The terms add up to `shortfall` less than the products."""
+    """`row` holds this cycle's weights. The terms add up to `missing` less than the products."""
 
     def operands(place: Place) -> tuple[Value, Value]:
         tap, output = place
         weight = row.word_select(tap * node.outputs + output, node.weight_bits).as_signed()
         return values[_group(node, output)][tap], weight
 
-    terms: Terms = [[] for _ in range(node.outputs)]
-    for bundle in dsp_places(node):
+    terms = _by_pairs(m, node, values, operands)
+    for bundle in _dsp_places(node):
         products = dsp_products(m, node, [operands(place) for place in bundle])
-        for (_, output), product in zip(bundle, products, strict=True):
-            terms[output].append(product)
+        for (_, output), term in zip(bundle, products, strict=True):
+            terms[output].append(term)
 
     @cache
     def offset(group: int, taps: tuple[int, ...]) -> Term:
         total = add_up(m, (Term(values[group][tap], node.takes.span) for tap in taps))
         return add_up(m, times(total, digit_offset(node.weight_bits)))
 
-    for output, soft in enumerate(in_logic(node).T):
+    for output, soft in enumerate(_in_logic(node).T):
         taps = tuple(np.flatnonzero(soft).tolist())
         for tap in taps:
             terms[output] += partial_products(m, node.takes.span, *operands((tap, output)))
         if taps and digit_offset(node.weight_bits):
             terms[output].append(offset(_group(node, output), taps))
     return terms
+
+
+def _by_pairs(
+    m: Module,
+    node: Multiply,
+    values: list[list[Value]],
+    operands: Callable[[Place], tuple[Value, Value]],
+) -> Terms:
+    if not node.pairs:
+        return [[] for _ in range(node.outputs)]
+    firsts = range(0, 2 * node.pairs, 2)
+    crossed = []
+    for output, tap in product(range(node.outputs), firsts):
+        (x0, w0), (x1, w1) = operands((tap, output)), operands((tap + 1, output))
+        crossed.append((x0 + w1, x1 + w0))
+    crossed += [(group[tap], group[tap + 1]) for group in values for tap in firsts]
+    found = crosswise(m, node, crossed)
+    terms = [found[at : at + node.pairs] for at in range(0, len(found), node.pairs)]
+    shared = [replace(add_up(m, each), negative=True) for each in terms[node.outputs :]]
+    return [[*terms[output], shared[_group(node, output)]] for output in range(node.outputs)]
 
 
 def _group(node: Multiply, output: int) -> int:
