@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from nearfab.accelerator.parts.products import shortfall
 from nearfab.accelerator.shared.program import encode
 from nearfab.accelerator.shared.spec import Mode, Run
 
@@ -114,7 +113,7 @@ class _Machine:
         in_logic = np.arange(spec.units) >= spec.dsp_units
         for tap, weights, ends, commits in rows:
             self.sums += weights @ self.memory[tap + base & self.mask]
-            self.sums -= shortfall(weights, spec.widths.weight_bits).sum(axis=1) * in_logic
+            self.sums -= spec.widths.in_logic.shortfall(weights).sum(axis=1) * in_logic
             if ends:
                 pieces = range(spec.widths.pieces if d.wide else 1)
                 pairs = list(zip(self.sums.tolist(), entries, strict=True))

@@ -2,11 +2,16 @@
 
 import re
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
+from amaranth import Module, Signal
+from amaranth.sim import Simulator
 from hypothesis import Phase, given, settings
 
+from nearfab.accelerator.parts.arithmetic import add_up, shape_of
+from nearfab.accelerator.parts.products import LogicMultiplier
 from nearfab.accelerator.planner import find_plan
 from nearfab.accelerator.streaming.engines import Folding
 from nearfab.accelerator.streaming.layout import lay_out
@@ -14,6 +19,7 @@ from nearfab.accelerator.streaming.nodes import Queue
 from nearfab.core import reference
 from nearfab.core.chip import Chip
 from nearfab.core.errors import GateFailed
+from nearfab.core.integer import Span
 from nearfab.core.network import INPUT, PIXELS, Add, Conv, Format, Network, Pool, Window
 from nearfab.sim.core import CoreSimulation
 from tests.accelerator.streaming.foldings import random_plan
@@ -81,6 +87,48 @@ def test_every_weight_times_every_value(tmp_path, family, dsps, bits, signed, pe
     np.testing.assert_array_equal(
         simulation(plan, tmp_path).run(images).logits, reference.logits(network, images)
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "dsps", "bits", "signed"),
+    [("ice40", 5, 6, False), ("ice40", 3, 7, True), ("ecp5", 10, 8, False), ("ecp5", 7, 8, True)],
+)
+def test_pairs_of_taps_share_a_multiplier(tmp_path, family, dsps, bits, signed):
+    half, rng = 1 << bits - 1, np.random.default_rng(0)
+    weights = rng.choice([-half, -1, 0, 1, half - 1], (1, 1, 10, 7))
+    weights[0, 0, 0] = 1
+    values = Format(bits=bits, signed=signed, exponent=0)
+    network = Network((1, 1, 10), (conv(weights),), values)
+    plan = lay_out(network, chip(family, dsps), {"conv": Folding(lanes=10, outputs=1)})
+    assert not plan.engines[0].multiplies[0].pairs, "one unit has nobody to share with"
+    network = Network((1, 2, 5), (conv(weights.reshape(1, 2, 5, 7)[..., :4]),), values)
+    plan = lay_out(network, chip(family, dsps), {"conv": Folding(lanes=5, outputs=4)})
+    assert plan.engines[0].multiplies[0].pairs
+    images = rng.choice([values.low, 0, 1, values.high], (300, 1, 2, 5))
+    np.testing.assert_array_equal(
+        simulation(plan, tmp_path).run(images).logits, reference.logits(network, images)
+    )
+
+
+@pytest.mark.parametrize("signed", [False, True])
+@pytest.mark.parametrize("weights", [(-1, 0), (-1, 1), (-2, 1), (-4, 3), (-7, 7), (-16, 15)])
+def test_a_logic_multiplier_of_any_width_is_exact(weights, signed):
+    values = Span(-4, 3) if signed else Span(0, 7)
+    multiplier, m = LogicMultiplier(values, Span(*weights)), Module()
+    value, weight = Signal(shape_of(values)), Signal(shape_of(multiplier.weights))
+    total = add_up(m, multiplier.rows(m, value, weight) + multiplier.correction(m, [value]))
+
+    async def bench(context):
+        for x, w in product(range(values.low, values.high + 1), range(weights[0], weights[1] + 1)):
+            context.set(value, x)
+            context.set(weight, w)
+            await context.tick().repeat(total.time)
+            assert context.get(total.value) + multiplier.shortfall(np.array(w)) == x * w
+
+    simulator = Simulator(m)
+    simulator.add_clock(1e-6)
+    simulator.add_testbench(bench)
+    simulator.run()
 
 
 @pytest.mark.parametrize(("inputs", "lanes", "depth"), [(120, 3, 0), (75, 1, 1024), (100, 2, 512)])

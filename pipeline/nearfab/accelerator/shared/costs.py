@@ -1,6 +1,5 @@
 """What the engine costs in logic. `python -m benchmarks.shared.scale` compares it with a build."""
 
-from nearfab.accelerator.parts.arithmetic import levels
 from nearfab.accelerator.parts.logic import Logic, adder, select, tree
 from nearfab.accelerator.shared.spec import EngineSpec
 
@@ -11,11 +10,9 @@ def engine_luts(spec: EngineSpec) -> int:
 
 def _array(spec: EngineSpec) -> Logic:
     widths, lanes = spec.widths, spec.lanes
-    bits, digits = widths.value_bits, widths.weight_bits // 2
-    product, soft = bits + widths.weight_bits, spec.units - spec.dsp_units
-    rows = Logic(bits + 2) * lanes + tree(lanes, bits + 2)
-    in_logic = rows * digits + tree(digits + 1, bits + 2 + levels(lanes) + digits)
-    offset = (tree(lanes, bits) + tree(digits - 1, bits + levels(lanes) + 1)) * (soft > 0)
+    product, soft = widths.value_bits + widths.weight_bits, spec.units - spec.dsp_units
+    in_logic = widths.in_logic.sum_logic(lanes)
+    offset = widths.in_logic.correction_logic(lanes) * (soft > 0)
     in_dsps = tree(lanes, product) + Logic(registers=2 * (product + 2) * (soft > 0))
     sums = adder(widths.sum_bits) + Logic(widths.sum_bits * (2 - spec.fabric.registers_take_luts))
     return in_logic * soft + offset + in_dsps * spec.dsp_units + sums * spec.units

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 from amaranth.lib.data import StructLayout
 
-from nearfab.accelerator.parts.products import shortfall
 from nearfab.accelerator.shared.passes import Pass, Walk
 from nearfab.accelerator.shared.spec import LONGEST_RUN, EngineSpec, Mode, Run
 from nearfab.core.integer import Integers
@@ -124,7 +123,7 @@ def _entries(spec: EngineSpec, each: Pass) -> Iterator[int]:
     widths = spec.widths
     # Shifting further than a total is wide leaves only its sign, as this does.
     shifts = np.minimum(each.shifts, widths.sum_bits) + widths.guard_bits
-    missing = shortfall(each.summed_weights, widths.weight_bits).sum(axis=(0, 1))
+    missing = widths.in_logic.shortfall(each.summed_weights).sum(axis=(0, 1))
     biases = each.bias + missing * (np.arange(spec.units) >= spec.dsp_units)
     entries = [
         _packed(spec.entry, {"bias": bias, "shift": shift})

@@ -11,6 +11,7 @@ from functools import cached_property
 from amaranth.hdl import signed
 from amaranth.lib.data import StructLayout
 
+from nearfab.accelerator.parts.products import LogicMultiplier
 from nearfab.accelerator.parts.ram import BlockRam
 from nearfab.core.integer import Span
 from nearfab.core.network import Shape
@@ -65,6 +66,11 @@ class Widths:
     """Of the fraction that a mean or a leaky ReLU multiplies by."""
     logit_bits: int = 32
     rounds_to_even: bool = False
+
+    @cached_property
+    def in_logic(self) -> LogicMultiplier:
+        half = 1 << self.weight_bits - 1
+        return LogicMultiplier(Span(0, (1 << self.value_bits) - 1), Span(-half, half - 1))
 
     @property
     def pieces(self) -> int:

@@ -172,25 +172,20 @@ def _multiply(node: Multiply) -> Logic:
 
 
 def _products(node: Multiply, dsps: int, pairs: int) -> Logic:
-    bits, product = node.takes.span.bits, node.product.signed_bits
+    product = node.product.signed_bits
     single = node.taps - 2 * pairs
     most = node.dsps_for_taps(single)
     hard = single * min((dsps - node.dsps_for_pairs(pairs)) / most, 1) if most else 0
     soft = single - hard
-    digits = -(-node.weight_bits // 2)
     # Adders are linear in their terms, so a mixed engine costs its share of each pure one.
     in_dsps = tree(node.taps, product) * node.outputs
     if not node.fabric.dual_multiplier and node.products_per_dsp > 1:
         in_dsps += (adder(product) + adder(node.weight_bits + 1)) * (
             node.multipliers - node.dsps_for_taps(node.taps)
         )
-    rows = Logic(bits + 2) * node.taps + tree(node.taps, bits + 2)
-    joined = tree(digits + (digits > 1), bits + 2 + levels(node.taps) + digits)
-    in_logic = (rows * digits + joined) * node.outputs
+    in_logic = node.in_logic.sum_logic(node.taps) * node.outputs
     total = (in_dsps * hard + in_logic * soft) * (1 / node.taps)
-    if digits > 1 and soft:
-        taps = math.ceil(soft)
-        total += (tree(taps, bits) + tree(digits - 1, bits + levels(taps) + 1)) * node.groups
+    total += node.in_logic.correction_logic(math.ceil(soft)) * node.groups
     if pairs:
         crossed = (node.crossed * node.crossed).bits
         each = adder(node.crossed.bits) * 2 * pairs + tree(pairs + 1, crossed)

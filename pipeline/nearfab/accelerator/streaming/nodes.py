@@ -15,6 +15,7 @@ import numpy as np
 
 from nearfab.accelerator.parts.arithmetic import levels
 from nearfab.accelerator.parts.dsps import DSP_PORT_BITS, DSP_TRAVEL
+from nearfab.accelerator.parts.products import LogicMultiplier
 from nearfab.core.integer import IntegerConv, IntegerPool, Integers, Span, Tail
 from nearfab.core.network import Pair, Window
 from nearfab.toolchain.families.fabric import Fabric
@@ -281,6 +282,10 @@ class Multiply(Node):
     def product(self) -> Span:
         return self.conv.weight_span * self.takes.span
 
+    @cached_property
+    def in_logic(self) -> LogicMultiplier:
+        return LogicMultiplier(self.takes.span, self.conv.weight_span)
+
     @property
     def packed_bits(self) -> int:
         """A product, less the one that a negative product below it borrows."""
@@ -357,7 +362,8 @@ class Multiply(Node):
 
     @cached_property
     def bias_store(self) -> Store:
-        return Store(self.lanes * self.conv.bias_bits, self.conv.layer.units // self.lanes, False)
+        """A bias also makes up for what the multipliers leave out, so it is as wide as a total."""
+        return Store(self.gives.bits, self.conv.layer.units // self.lanes, writable=False)
 
     @property
     def stores(self) -> list[Store]:

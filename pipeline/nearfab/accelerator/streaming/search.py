@@ -30,9 +30,10 @@ _BRAM_PRICES = (20, 70, 200, 600, 20_000)
 _MULTIPLIER_PRICE = 10_000
 _HARD_BLOCK_WORTH = 40
 """In LUTs, when choosing the smallest of the plans that fit."""
-_LATENCY_SLACKS = (1, 1.15, 1.35, 1.7, 2.2)
-_LATE_SHARES = (1, 1 / 2, 1 / 4, 1 / 8)
-"""The last layer's cycles against the first's, in the plans that are tried for latency."""
+_LATENCY_SKEWS = (0, 0.15, 0.3, 0.5)
+_HEAVY_SHARE = 0.3
+"""Layers with this much of the heaviest one's work are not hurried for latency."""
+_LATENCY_HALVINGS = 6
 
 
 def find_plan(
@@ -113,15 +114,20 @@ class _Search:
         return best
 
     def quickest(self) -> StreamingPlan:
-        """For one frame alone. A layer that can start only when the others end, as a dense one,
-        adds its own time to theirs, so it may deserve more than its share of the multipliers."""
+        """For one frame alone. Each layer adds about one row's time to the latency, which for a
+        dense layer is all of its time. So a layer with little work, or few rows, is worth
+        hurrying: at best its cycles go with the square root of work x rows."""
         fastest = self.fastest()
-        limits = [fastest.interval_cycles * slack for slack in _LATENCY_SLACKS]
+        macs = np.array([layer.macs for layer in fastest.layers])
+        loads = macs * [workload.positions[0] for workload in self._work]
+        shares = np.where(macs, loads / max(_HEAVY_SHARE * loads.max(), 1), 1).clip(max=1)
         plans = [fastest]
-        for interval, share in itertools.product(limits, _LATE_SHARES):
-            count = len(self._work)
-            bounds = [round(interval * share ** (at / max(count - 1, 1))) for at in range(count)]
-            plans += self._fitting(bounds)
+        for skew in _LATENCY_SKEWS:
+            low, high = 0.95 * fastest.interval_cycles, 3.0 * fastest.interval_cycles
+            for _ in range(_LATENCY_HALVINGS):
+                middle = math.sqrt(low * high)
+                plans += (found := self._fitting(np.ceil(middle * shares**skew).tolist()))
+                low, high = (low, middle) if found else (middle, high)
         return min(plans, key=lambda plan: plan.latency_cycles)
 
     def smallest(self, interval: int) -> StreamingPlan | None:

@@ -2,20 +2,17 @@
 
 from amaranth.hdl import Module, Mux, Signal, Value, signed
 
-from nearfab.accelerator.parts.arithmetic import Term, add_up, aligned, times
+from nearfab.accelerator.parts.arithmetic import Term, add_up, aligned
 from nearfab.accelerator.parts.dsps import dual_products, wide_product, within
-from nearfab.accelerator.parts.products import digit_offset, partial_products
 from nearfab.accelerator.shared.spec import EngineSpec
-from nearfab.core.integer import Span
 
 
 def row_sums(
     m: Module, spec: EngineSpec, values: list[Value], weights: list[list[Value]]
 ) -> tuple[list[Value], int]:
     """`weights` are by unit and lane. Returns each unit's sum, and the cycles that they take."""
-    widths = spec.widths
-    span = Span(0, (1 << widths.value_bits) - 1)
-    product = span * Span(-1 << widths.weight_bits - 1, (1 << widths.weight_bits - 1) - 1)
+    soft = spec.widths.in_logic
+    product = soft.values * soft.weights
 
     def in_dsps(pairs: list[tuple[Value, Value]]) -> list[Term]:
         if spec.fabric.dual_multiplier:
@@ -28,12 +25,10 @@ def row_sums(
         add_up(m, in_dsps(list(zip(values, row, strict=True)))) for row in weights[: spec.dsp_units]
     ]
     if spec.dsp_units < spec.units:
-        total = add_up(m, (Term(value, span) for value in values))
-        offset = add_up(m, times(total, digit_offset(widths.weight_bits)))
+        correction = soft.correction(m, values)
         for row in weights[spec.dsp_units :]:
-            pairs = zip(values, row, strict=True)
-            terms = [term for pair in pairs for term in partial_products(m, span, *pair)]
-            sums.append(add_up(m, [*terms, offset]))
+            terms = [term for pair in zip(values, row, strict=True) for term in soft.rows(m, *pair)]
+            sums.append(add_up(m, terms + correction))
     return aligned(m, sums)
 
 

@@ -37,11 +37,17 @@ class Multiplier(Piece[Multiply]):
         sums, time = aligned(m, [add_up(m, each) for each in terms])
         assert time <= node.sum_latency, "the timing model would size stores too small"
         valid = delay_valid(m, self.i.valid, wait + time)
-        span = node.conv.sums + Span.around(-short)
+        span = self._sum_span(short)
         sums, valid = self._accumulate(m, sums, valid, span)
         sums, valid = self._serialise(m, sums, valid, span)
         self._add_bias(m, sums, valid, node.conv.bias + (short << node.conv.shifts))
         return m
+
+    def _sum_span(self, short: Integers) -> Span:
+        """Of the finished sums, each less its unit's `short`. On the way there, they may wrap."""
+        conv, values = self.node.conv, self.node.takes.span
+        ends = conv.weights[..., None] * np.array([values.low, values.high])
+        return Span.around([end(ends, -1).sum(axis=(0, 1, 2)) - short for end in (np.min, np.max)])
 
     def _weights(self) -> Integers:
         """By fold, step, tap and output."""

@@ -13,7 +13,6 @@ import numpy as np
 from amaranth.hdl import Module, Value
 
 from nearfab.accelerator.parts.arithmetic import Term, add_up, times
-from nearfab.accelerator.parts.products import digit_offset, partial_products, shortfall
 from nearfab.accelerator.streaming.nodes import Multiply
 from nearfab.accelerator.streaming.rtl.dsps import crosswise, dsp_products
 from nearfab.core.integer import Integers, signed_digits
@@ -67,7 +66,7 @@ def missing(node: Multiply, weights: Integers) -> Integers:
     """By fold and output: what `by_table` leaves to the bias. `weights` are by fold, step, tap
     and output."""
     paired = weights[:, :, : 2 * node.pairs]
-    short = shortfall(weights, node.weight_bits) * _in_logic(node)
+    short = node.in_logic.shortfall(weights) * _in_logic(node)
     return short.sum(axis=(1, 2)) - (paired[:, :, ::2] * paired[:, :, 1::2]).sum(axis=(1, 2))
 
 
@@ -86,16 +85,14 @@ def by_table(m: Module, node: Multiply, values: list[list[Value]], row: Value) -
             terms[output].append(term)
 
     @cache
-    def offset(group: int, taps: tuple[int, ...]) -> Term:
-        total = add_up(m, (Term(values[group][tap], node.takes.span) for tap in taps))
-        return add_up(m, times(total, digit_offset(node.weight_bits)))
+    def correction(group: int, taps: tuple[int, ...]) -> list[Term]:
+        return node.in_logic.correction(m, [values[group][tap] for tap in taps])
 
     for output, soft in enumerate(_in_logic(node).T):
         taps = tuple(np.flatnonzero(soft).tolist())
         for tap in taps:
-            terms[output] += partial_products(m, node.takes.span, *operands((tap, output)))
-        if taps and digit_offset(node.weight_bits):
-            terms[output].append(offset(_group(node, output), taps))
+            terms[output] += node.in_logic.rows(m, *operands((tap, output)))
+        terms[output] += correction(_group(node, output), taps)
     return terms
 
 
