@@ -1,7 +1,5 @@
 """Random plans: any legal folding, on any family, with DSPs and block RAMs running out or not."""
 
-import math
-
 import numpy as np
 
 from nearfab.accelerator.streaming.engines import workloads
@@ -26,7 +24,7 @@ def random_plan(network, seed, family=None):
         arriving = [lanes[name] for name in layer.inputs]
         options = []
         for folding in workload.foldings():
-            if folding.lanes % math.lcm(*arriving) == 0:
+            if workload.accepts(folding.lanes, arriving):
                 engine = workload.engine(folding, arriving, fabric_of(chip))
                 size = sum(node.multipliers for node in engine.multiplies)
                 if engine.gives.lanes:

@@ -23,7 +23,7 @@ from nearfab.core.integer import Span
 from nearfab.core.network import INPUT, PIXELS, Add, Conv, Format, Network, Pool, Window
 from nearfab.sim.core import CoreSimulation
 from tests.accelerator.streaming.foldings import random_plan
-from tests.strategies import random_images, random_network, seeds
+from tests.strategies import EXTRA_BLOCKS, random_images, random_network, seeds
 
 PATIENCE = 200_000
 STALLS = [(0.5, 0.5), (0, 0.99), (0.95, 0)]
@@ -53,6 +53,12 @@ def check(plan, folder, images=None):
 @given(seeds)
 def test_any_network_at_any_folding_is_exact_and_never_deadlocks(tmp_path_factory, seed):
     check(random_plan(random_network(seed), seed), tmp_path_factory.mktemp("core"))
+
+
+@pytest.mark.parametrize("block", EXTRA_BLOCKS)
+def test_tables_products_concatenations_and_border_averages_are_exact(tmp_path, block):
+    seed = EXTRA_BLOCKS.index(block)
+    check(random_plan(random_network(seed, extra=(block,)), seed), tmp_path)
 
 
 def conv(weights, name="conv", source=INPUT, **fields):

@@ -19,11 +19,14 @@ from nearfab.accelerator.streaming.nodes import (
     Finish,
     Gather,
     Join,
+    LookUp,
+    Merge,
     Multiply,
     Node,
     Outlet,
     PoolSlide,
     Queue,
+    Scale,
     Slide,
     Store,
 )
@@ -120,8 +123,12 @@ def _logic(node: Node) -> Logic:
         case Slide():
             return _counter(node.length) + _counter(node.words) + Logic(3)
         case Divide():
-            digits = len(signed_digits(node.pool.multiplier))
-            return tree(digits + 1, bits + node.pool.drop / 3) * lanes
+            return _divide(node)
+        case LookUp():
+            words = node.choices.shape[1]
+            choice_bits = sum(levels(store.depth) - bits for store in node.tables)
+            choosing = _counter(words) + Logic(choice_bits * -(-words // 12))
+            return choosing * (choice_bits > 0) + Logic(registers=node.gives.bits)
         case Finish():
             if node.gives == node.takes and not node.tail.shift and not node.leaks:
                 return Logic()
@@ -132,16 +139,34 @@ def _logic(node: Node) -> Logic:
             leak = (tree(digits, bits) + Logic(bits)) * node.leaks
             return (clamp + rounding + leak) * lanes
         case Join():
-            addends = len(node.addends)
+            addends = len(node.sources)
             return (tree(addends, bits) + Logic(registers=addends * bits)) * lanes
+        case Scale():
+            wide, rows = (word.span.bits for word in node.sources)
+            return (Logic(wide * rows, wide + rows) + tree(rows, wide + rows / 3)) * lanes
+        case Merge():
+            choices = sum(word.lanes // lanes for word in node.sources)
+            words = node.cycles // node.pixels
+            tracks = Logic((choices + 2 * len(node.sources)) * -(-words // 12))
+            return _counter(words) + tracks + Logic(-(-choices * 2 // 3) * node.takes.bits)
         case Outlet():
-            return _counter(node.classes) + _counter(lanes) + Logic(4 + select(lanes) * bits)
+            choices = node.sources[0].lanes
+            return _counter(node.cycles) + _counter(choices) + Logic(4 + select(choices) * bits)
     raise NotImplementedError(type(node).__name__)
+
+
+def _divide(node: Divide) -> Logic:
+    bits = node.takes.span.bits + node.pool.drop / 3
+    each = sum((tree(len(signed_digits(factor)) + 1, bits) for factor in node.distinct), Logic())
+    if len(node.distinct) == 1:
+        return each * node.takes.lanes
+    counters = sum(map(_counter, (node.words, *node.multipliers.shape)), Logic(12))
+    return counters + (each + Logic(len(node.distinct) * node.gives.span.bits)) * node.takes.lanes
 
 
 def _buffer(buffer: Buffer) -> Logic:
     loops = (
-        *(buffer.row_words, buffer.size[0], *buffer.window.kernel, *buffer.positions),
+        *(buffer.words, *buffer.size, *buffer.window.kernel, *buffer.positions),
         *(buffer.words // buffer.blocks, buffer.blocks, buffer.repeats),
     )
     address = levels(buffer.store.depth)

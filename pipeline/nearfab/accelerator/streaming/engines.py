@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import assert_never
 
+import numpy as np
 from pydantic import PositiveInt
 
 from nearfab.accelerator.streaming.nodes import (
@@ -15,16 +17,18 @@ from nearfab.accelerator.streaming.nodes import (
     Finish,
     Gather,
     Join,
+    LookUp,
+    Merge,
     Multiply,
     Node,
     PoolSlide,
     Queue,
+    Scale,
     Slide,
     Word,
     reach,
     reaches_padding,
 )
-from nearfab.core.errors import BadInput
 from nearfab.core.integer import (
     IntegerAdd,
     IntegerBorderAverage,
@@ -86,18 +90,18 @@ class Workload:
 
     step: IntegerLayer
     sizes: tuple[Pair, ...]
-    """Of each input, as it arrives."""
-    channels: int
+    channels: tuple[int, ...]
+    """Both are of each input, as it arrives."""
     positions: Pair
     dense: bool
     """Its input is then one pixel of many channels."""
 
     def foldings(self) -> Iterator[Folding]:
-        layer = self.step.layer
+        layer, channels = self.step.layer, math.gcd(*self.channels)
         if not isinstance(layer, Conv):
-            yield from (Folding(lanes=lanes) for lanes in _divisors(self.channels))
+            yield from (Folding(lanes=lanes) for lanes in _divisors(channels))
             return
-        inputs, units = self.channels // layer.groups, layer.units // layer.groups
+        inputs, units = channels // layer.groups, layer.units // layer.groups
         shapes = [(groups * inputs, groups * units) for groups in _divisors(layer.groups)[1:]]
         evenly = {-(-units // folds) for folds in range(1, units + 1)}
         outputs = sorted(evenly) if layer.groups == 1 else _divisors(units)
@@ -107,32 +111,44 @@ class Workload:
             if min(lanes, inputs) * count <= MOST_MULTIPLIERS:
                 yield Folding(lanes=lanes, outputs=count, whole_rows=rows, whole_columns=columns)
 
+    def accepts(self, lanes: int, arriving: list[int]) -> bool:
+        """Words can be joined into wider ones. Only a concatenation can also cut them."""
+        return isinstance(self.step, IntegerConcat) or lanes % math.lcm(*arriving) == 0
+
     def engine(self, folding: Folding, arriving: list[int], fabric: Fabric) -> Engine:
         """`arriving` has the lanes of each input."""
-        step = self.step
-        words = [Word(grid.span, folding.lanes) for grid in step.inputs]
-        branches: list[list[Node]] = [
-            [Gather(Word(word.span, lanes), word.lanes)] if lanes != word.lanes else []
-            for word, lanes in zip(words, arriving, strict=True)
-        ]
-        chains = [
-            _Chain(word, size, self.channels // folding.lanes, branch)
-            for word, size, branch in zip(words, self.sizes, branches, strict=True)
-        ]
+        step, chains = self.step, []
+        for grid, lanes, size, channels in zip(
+            step.inputs, arriving, self.sizes, self.channels, strict=True
+        ):
+            word = Word(grid.span, math.lcm(lanes, folding.lanes))
+            gather: list[Node] = [Gather(Word(grid.span, lanes), word.lanes)] * (word.lanes > lanes)
+            chains.append(_Chain(word, size, channels // word.lanes, gather))
+        total = Word(step.tail.total, folding.lanes)
+        trunk: list[Node]
         match step:
             case IntegerConv():
                 trunk = self._conv(step, chains[0], folding, fabric)
-            case IntegerPool():
+            case IntegerPool() | IntegerBorderAverage():
                 trunk = self._pool(step, chains[0])
+            case IntegerTable():
+                trunk = [LookUp(chains[0].crop(self.positions).word, step)]
+            case IntegerAdd() if len(chains) == 1:
+                trunk = []
+                chains[0].crop(self.positions)
             case IntegerAdd():
-                trunk = self._add(step, chains)
-            case IntegerBorderAverage() | IntegerConcat() | IntegerProduct() | IntegerTable():
-                raise BadInput(f"This accelerator cannot compute layer {step.layer.name!r}.")
+                trunk = [Join(total, *self._queued(chains), step.shifts)]
+            case IntegerConcat():
+                trunk = [Merge(total, *self._queued(chains), step.shifts)]
+            case IntegerProduct():
+                chains[1].broadcast(self.positions)
+                trunk = [Scale(total, *self._queued(chains))]
             case _:
                 assert_never(step)
         totals = trunk[-1].gives if trunk else chains[0].word
         trunk.append(Finish(totals, step.tail))
-        return Engine(step.layer.name, step.layer.inputs, tuple(branches), trunk)
+        branches = tuple(chain.nodes for chain in chains)
+        return Engine(step.layer.name, step.layer.inputs, branches, trunk)
 
     @property
     def _window(self) -> Window:
@@ -152,7 +168,7 @@ class Workload:
             if whole[axis]:
                 chain.slide(window, axis, self.positions)
         rest = _without_axes(window, whole)
-        groups = max(folding.lanes * conv.groups // self.channels, 1)
+        groups = max(folding.lanes * conv.groups // self.channels[0], 1)
         blocks = conv.groups // groups
         repeats = -(-conv.units // (blocks * folding.outputs))
         if repeats > 1 or not all(whole):
@@ -166,26 +182,27 @@ class Workload:
             Multiply(chain.word, step, fabric, folding.outputs, groups, stacked, steps, positions)
         ]
 
-    def _pool(self, step: IntegerPool, chain: _Chain) -> list[Node]:
+    def _pool(self, step: IntegerPool | IntegerBorderAverage, chain: _Chain) -> list[Node]:
         summing = step.layer.kind == "average"
         fill = 0 if summing else chain.word.span.low
         chain.pad(self._window, self.positions, [True, True], fill)
         # Along the rows first, which shortens the lines that the second pass keeps.
         for axis in (1, 0):
             chain.slide(self._window, axis, self.positions, summing)
-        return [Divide(chain.word, step)] if step.multiplier > 1 else []
-
-    def _add(self, step: IntegerAdd, chains: list[_Chain]) -> list[Node]:
-        for chain, axis in itertools.product(chains, (0, 1)):
-            chain.slide(_POINT, axis, self.positions)
-        if len(chains) == 1:
+        if isinstance(step, IntegerBorderAverage):
+            areas = self._window.areas(*self.sizes[0])[: self.positions[0], : self.positions[1]]
+            multipliers = np.vectorize(step.multiplier)(areas)
+        elif step.multiplier > 1:
+            multipliers = np.array([[step.multiplier]])
+        else:
             return []
+        return [Divide(chain.word, step, multipliers, chain.words)]
+
+    def _queued(self, chains: list[_Chain]) -> tuple[tuple[Word, ...], tuple[int, ...], int]:
+        """Ends each chain in a queue, and describes the queues to their Reader."""
         for chain in chains:
-            chain.add(Queue(chain.word))
-        total = Word(step.tail.total, chains[0].word.lanes)
-        pixels = self.positions[0] * self.positions[1]
-        addends = tuple(chain.word for chain in chains)
-        return [Join(total, addends, step.shifts, pixels, chains[0].words)]
+            chain.add(Queue(chain.crop(self.positions).word))
+        return tuple(chain.word for chain in chains), self.channels, math.prod(self.positions)
 
 
 def workloads(model: IntegerNetwork) -> list[Workload]:
@@ -207,11 +224,12 @@ def workloads(model: IntegerNetwork) -> list[Workload]:
     for step in model.layers:
         layer = step.layer
         if layer.name in needed:
-            rows, columns, channels = shape = shapes[layer.inputs[0]]
+            shape = shapes[layer.inputs[0]]
             if isinstance(layer, Conv) and layer.is_dense(shape):
-                found.append(Workload(step, ((1, 1),), rows * columns * channels, (1, 1), True))
+                found.append(Workload(step, ((1, 1),), (math.prod(shape),), (1, 1), True))
             else:
                 sizes = tuple(needed[name] for name in layer.inputs)
+                channels = tuple(shapes[name][2] for name in layer.inputs)
                 found.append(Workload(step, sizes, channels, needed[layer.name], False))
     return found
 
@@ -248,6 +266,17 @@ class _Chain:
             )
             self.add(Buffer(self.word, self.size, self.words, border, (rows, columns), fill=fill))
             self.size = (rows, columns)
+
+    def crop(self, size: Pair) -> _Chain:
+        for axis in (0, 1):
+            self.slide(_POINT, axis, size)
+        return self
+
+    def broadcast(self, size: Pair) -> None:
+        """Repeats a map of one pixel, with a window that never moves."""
+        if self.size == (1, 1) != size:
+            self.add(Buffer(self.word, self.size, self.words, Window((1, 1), (0, 0)), size))
+            self.size = size
 
     def slide(
         self, window: Window, axis: int, positions: Pair, summing: bool | None = None

@@ -11,7 +11,7 @@ import tomli_w
 from nearfab.accelerator.plan import LayerPlan, Plan
 from nearfab.accelerator.streaming import costs, timing
 from nearfab.accelerator.streaming.engines import Engine, Folding, Workload, workloads
-from nearfab.accelerator.streaming.nodes import Multiply, Outlet, Queue, Store
+from nearfab.accelerator.streaming.nodes import Multiply, Outlet, Queue, Store, Word
 from nearfab.accelerator.streaming.rtl.core import Core
 from nearfab.core.chip import Chip
 from nearfab.core.errors import BadInput
@@ -108,7 +108,7 @@ def _engines(
     for workload, folding in zip(work, foldings, strict=True):
         layer = workload.step.layer
         arriving = [lanes[name] for name in layer.inputs]
-        if folding.lanes % math.lcm(*arriving):
+        if not workload.accepts(folding.lanes, arriving):
             raise BadInput(
                 f"Layer {layer.name!r} needs lanes to be a multiple of {math.lcm(*arriving)}, "
                 "which is how many channels a cycle reach it."
@@ -118,7 +118,7 @@ def _engines(
         if not lanes[layer.name]:
             raise BadInput(f"Layer {layer.name!r} needs outputs to divide its number of units.")
     last = engines[-1]
-    outlet = Outlet(last.gives, model.network.classes)
+    outlet = Outlet(Word(last.gives.span, 1), (last.gives,), (model.network.classes,), 1)
     return [*engines, Engine("outlet", (last.name,), ([Queue(last.gives)],), [outlet])]
 
 

@@ -1,6 +1,6 @@
 """The parts that engines are built from. `rtl` has one component for each.
 
-Maps travel in raster order as words of `lanes` channels. Only a Buffer, a Queue's reader and the
+Maps travel in raster order as words of `lanes` channels. Only a Buffer, a Reader and the
 input port ever wait: they start a word when every store that it may reach has room. All else is a
 pipeline of fixed latency with no stall logic, which is what keeps the clock fast.
 """
@@ -16,7 +16,15 @@ import numpy as np
 from nearfab.accelerator.parts.arithmetic import levels
 from nearfab.accelerator.parts.dsps import DSP_PORT_BITS, DSP_TRAVEL
 from nearfab.accelerator.parts.products import LogicMultiplier
-from nearfab.core.integer import IntegerConv, IntegerPool, Integers, Span, Tail
+from nearfab.core.integer import (
+    IntegerBorderAverage,
+    IntegerConv,
+    IntegerPool,
+    Integers,
+    IntegerTable,
+    Span,
+    Tail,
+)
 from nearfab.core.network import Pair, Window
 from nearfab.toolchain.families.fabric import Fabric
 
@@ -146,6 +154,11 @@ class Buffer(Queue):
     def rows_released(self) -> Integers:
         """For each output row, the input rows that are done with once it ends."""
         return np.append(np.clip(self.starts(0)[1:], 0, self.size[0]), self.size[0])
+
+    @property
+    def broadcasts(self) -> bool:
+        """It gives one pixel again and again."""
+        return self.window.stride == (0, 0)
 
     def pads_axis(self, axis: int) -> bool:
         return reaches_padding(self.window, axis, self.size[axis], self.positions[axis])
@@ -374,7 +387,14 @@ class Multiply(Node):
 class Divide(Node):
     """Turns a window's sum into its mean, where that is more than a shift."""
 
-    pool: IntegerPool
+    pool: IntegerPool | IntegerBorderAverage
+    multipliers: Integers
+    """By row and column; or just one, where every window has the same area."""
+    words: int
+
+    @cached_property
+    def distinct(self) -> list[int]:
+        return np.unique(self.multipliers).tolist()
 
     @property
     def gives(self) -> Word:
@@ -382,7 +402,36 @@ class Divide(Node):
 
     @property
     def latency(self) -> int:
-        return 2 + levels(self.pool.multiplier.bit_length())
+        return 2 + levels(self.distinct[-1].bit_length()) + (len(self.distinct) > 1)
+
+
+@dataclass(eq=False)
+class LookUp(Node):
+    """Any function of one value. Each lane has a copy of the tables that its channels use."""
+
+    table: IntegerTable
+
+    @cached_property
+    def choices(self) -> Integers:
+        """Each channel's table, by lane and word."""
+        return self.table.choice.reshape(-1, self.takes.lanes).T
+
+    @property
+    def gives(self) -> Word:
+        return Word(self.table.tail.total, self.takes.lanes)
+
+    @property
+    def latency(self) -> int:
+        return 2
+
+    @cached_property
+    def tables(self) -> list[Store]:
+        depths = (len(set(lane)) << self.takes.span.bits for lane in self.choices.tolist())
+        return [Store(self.gives.span.bits, depth, writable=False) for depth in depths]
+
+    @property
+    def stores(self) -> list[Store]:
+        return self.tables
 
 
 @dataclass(eq=False)
@@ -405,29 +454,49 @@ class Finish(Node):
 
 
 @dataclass(eq=False)
-class Join(Node):
-    """Adds one word from each of several queues. `takes` describes the sum."""
+class Reader(Node):
+    """Empties queues, one for each of `sources`. `takes` describes what it makes of them."""
 
-    addends: tuple[Word, ...]
-    shifts: tuple[int, ...]
+    sources: tuple[Word, ...]
+    channels: tuple[int, ...]
     pixels: int
-    words: int
-
-    @property
-    def latency(self) -> int:
-        return 1 + levels(len(self.addends))
 
     @property
     def cycles(self) -> int:
-        return self.pixels * self.words
+        return self.pixels * self.channels[0] // self.takes.lanes
 
 
 @dataclass(eq=False)
-class Outlet(Node):
-    """Reads the last queue, and gives one logit a beat."""
+class Join(Reader):
+    """Adds one word from each queue."""
 
-    classes: int
+    shifts: tuple[int, ...]
+
+    @property
+    def latency(self) -> int:
+        return 1 + levels(len(self.sources))
+
+
+@dataclass(eq=False)
+class Scale(Reader):
+    """Multiplies a word from one queue by a word from another, lane by lane."""
+
+    @property
+    def latency(self) -> int:
+        return 3 + levels(self.sources[1].span.bits)
+
+
+@dataclass(eq=False)
+class Merge(Reader):
+    """Takes a pixel from each queue in turn, and cuts its words down to its own lanes."""
+
+    shifts: tuple[int, ...]
 
     @property
     def cycles(self) -> int:
-        return self.classes
+        return self.pixels * sum(self.channels) // self.takes.lanes
+
+
+@dataclass(eq=False)
+class Outlet(Reader):
+    """Reads the last queue, as one pixel of all the logits, and gives one logit a beat."""

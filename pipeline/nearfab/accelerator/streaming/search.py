@@ -200,10 +200,10 @@ class _Search:
                 picks = np.fromiter((group.foldings[i] for i in fast_enough.argmin(0)), object)
                 cheapest = fast_enough.min(axis=0)
                 for live, path in paths.items():
-                    arriving = math.lcm(*(lanes for name, lanes in live if name in layer.inputs))
-                    if group.takes % arriving:
+                    arriving = [lanes for name, lanes in live if name in layer.inputs]
+                    if not workload.accepts(group.takes, arriving):
                         continue
-                    gathering = group.takes * bits * (group.takes > arriving)
+                    gathering = group.takes * bits * (group.takes > min(arriving))
                     maps = (*live, (layer.name, group.gives))
                     state = tuple(entry for entry in maps if entry[0] in wanted)
                     longer = _Path(

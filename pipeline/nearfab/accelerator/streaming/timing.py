@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.accelerator.streaming.engines import Engine
-from nearfab.accelerator.streaming.nodes import Buffer, Join, Multiply, Node, Outlet, Queue, Slide
+from nearfab.accelerator.streaming.nodes import Buffer, Multiply, Node, Outlet, Queue, Reader, Slide
 from nearfab.core.network import INPUT, Pair
 
 Times = NDArray[np.float64]
@@ -67,7 +67,7 @@ class _Schedule:
                 for name, branch in zip(engine.inputs, engine.branches, strict=True)
             ]
             first, *rest = engine.trunk
-            if isinstance(first, Join | Outlet):
+            if isinstance(first, Reader):
                 queues = [branch[-1] for branch in engine.branches]
                 traffic[engine.name] = self._through(rest, self._drain(first, queues, arriving))
             else:
@@ -95,28 +95,29 @@ class _Schedule:
         # Where one input row completes several output rows, all but the first wait for its end.
         leads = np.diff(rows, prepend=-1) > 0
         columns = np.where(leads[:, None], buffer.last_read(1), -1)
-        ready, cycles = pixels[rows[:, None], columns] + START_DELAY, buffer.reads_per_position
+        ready = pixels[rows[:, None], columns] + START_DELAY
+        # Sent in a burst, a broadcast would make the next store hold a whole map as well.
+        paced = buffer.broadcasts and self.sizing
+        cycles = self.interval / ready.size if paced else buffer.reads_per_position
         ends = self._in_turn(ready.ravel(), cycles).reshape(ready.shape) + cycles
         self._size(buffer, traffic, ends[:, -1], buffer.rows_released * buffer.row_words)
         return _Traffic(ends + buffer.latency, buffer.latency)
 
-    def _drain(
-        self, reader: Join | Outlet, queues: list[Node], arriving: list[_Traffic]
-    ) -> _Traffic:
+    def _drain(self, reader: Reader, queues: list[Node], arriving: list[_Traffic]) -> _Traffic:
         ready = np.max([traffic.times for traffic in arriving], axis=0)
         cycles = reader.cycles // ready.size
         # With one logit a word, the outlet keeps up with any sender.
-        keeps_up = isinstance(reader, Outlet) and reader.takes.lanes == 1
+        keeps_up = isinstance(reader, Outlet) and reader.sources[0].lanes == 1
         ends = ready.ravel() if keeps_up else self._in_turn(ready.ravel(), cycles) + cycles
-        for queue, traffic in zip(queues, arriving, strict=True):
+        for queue, traffic, channels in zip(queues, arriving, reader.channels, strict=True):
             assert isinstance(queue, Queue)
-            words = cycles // queue.takes.lanes if isinstance(reader, Outlet) else cycles
+            words = reader.pixels * channels // queue.takes.lanes // ready.size
             self._size(queue, traffic, ends, np.arange(1, ends.size + 1) * words)
             if keeps_up and self.sizing:
                 queue.limit = traffic.words_in(ROOM_DELAY)
         return _Traffic(ends.reshape(ready.shape) + reader.latency, reader.latency)
 
-    def _in_turn(self, ready: Times, cycles: int) -> Times:
+    def _in_turn(self, ready: Times, cycles: float) -> Times:
         """When jobs of `cycles` start, each once it is ready and the one before has ended."""
         two_frames = np.concatenate([ready - self.interval, ready])
         queued = np.arange(len(two_frames), dtype=np.float64) * cycles

@@ -12,10 +12,16 @@ from nearfab.accelerator.parts.axi import axi_ports
 from nearfab.accelerator.streaming import nodes
 from nearfab.accelerator.streaming.engines import Engine
 from nearfab.accelerator.streaming.rtl.buffer import WindowBuffer
-from nearfab.accelerator.streaming.rtl.finish import Divider, Finisher
+from nearfab.accelerator.streaming.rtl.finish import Divider, Finisher, TableLookUp
 from nearfab.accelerator.streaming.rtl.flow import flow
 from nearfab.accelerator.streaming.rtl.multiply import Multiplier
-from nearfab.accelerator.streaming.rtl.readers import Joiner, LogitOutlet
+from nearfab.accelerator.streaming.rtl.readers import (
+    Joiner,
+    LogitOutlet,
+    Merger,
+    QueueReader,
+    Scaler,
+)
 from nearfab.accelerator.streaming.rtl.sliding_window import Gatherer, Slider
 from nearfab.accelerator.streaming.rtl.stores import WordQueue
 from nearfab.core.integer import Span
@@ -42,6 +48,12 @@ def component(node: nodes.Node, fabric: Fabric) -> wiring.Component:
             return Finisher(node)
         case nodes.Join():
             return Joiner(node)
+        case nodes.Scale():
+            return Scaler(node)
+        case nodes.Merge():
+            return Merger(node)
+        case nodes.LookUp():
+            return TableLookUp(node)
         case nodes.Outlet():
             return LogitOutlet(node)
     raise NotImplementedError(type(node).__name__)
@@ -74,7 +86,7 @@ class Core(wiring.Component):
             part = m.submodules[name] = component(node, self._fabric)
             ports = part.signature.members
             sources = [words, *(other for other, _ in others)]
-            inputs = part.inputs if isinstance(part, Joiner | LogitOutlet) else [part.i]
+            inputs = part.inputs if isinstance(part, QueueReader | LogitOutlet) else [part.i]
             for upstream, port in zip(sources, inputs, strict=True):
                 wiring.connect(m, upstream, port)
             if "room" in ports:

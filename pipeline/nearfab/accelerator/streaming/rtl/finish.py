@@ -1,12 +1,16 @@
-"""What happens to each value on its own: a mean's division, activation, rounding and clamping."""
+"""What happens to each value on its own: a mean's division, a table, activation and rounding."""
 
 from typing import TypeVar
 
-from amaranth.hdl import Const, Module, Mux, Signal, Value, signed
+import numpy as np
+from amaranth.hdl import Cat, Const, Module, Mux, Signal, Value, signed
 
 from nearfab.accelerator.parts.arithmetic import Term, add_up, aligned, delay_valid, register, times
-from nearfab.accelerator.streaming.nodes import Divide, Finish, Node
+from nearfab.accelerator.parts.counting import Loop
+from nearfab.accelerator.parts.dsps import within
+from nearfab.accelerator.streaming.nodes import Divide, Finish, LookUp, Node
 from nearfab.accelerator.streaming.rtl.flow import Piece, lanes_of
+from nearfab.accelerator.streaming.rtl.stores import rom
 from nearfab.core.integer import Span
 
 U = TypeVar("U", bound=Node)
@@ -28,11 +32,62 @@ class _EachLane(Piece[U]):
 
 
 class Divider(_EachLane[Divide]):
+    def elaborate(self, platform: None) -> Module:
+        self._chosen: list[Value] = []
+        return super().elaborate(platform)
+
     def _lane(self, m: Module, term: Term) -> Term:
-        pool = self.node.pool
+        node, pool = self.node, self.node.pool
         offset = [Term(Const(pool.offset), Span(0, pool.offset))] if pool.offset else []
-        scaled = add_up(m, times(term, pool.multiplier) + offset)
-        return Term(scaled.value.shift_right(pool.drop), self.node.gives.span, scaled.time)
+        scaled = (add_up(m, times(term, factor) + offset) for factor in node.distinct)
+        span = node.gives.span
+        means = [
+            Term(within(m, each.value.shift_right(pool.drop), span), span, each.time)
+            for each in scaled
+        ]
+        if len(means) == 1:
+            return means[0]
+        (mean, *others), time = aligned(m, means)
+        self._chosen = self._chosen or self._choose(m, delay_valid(m, self.i.valid, time))
+        for other, chosen in zip(others, self._chosen[1:], strict=True):
+            mean = Mux(chosen, other, mean)
+        return Term(register(m, mean, span), span, time + 1)
+
+    def _choose(self, m: Module, valid: Value) -> list[Value]:
+        """For each distinct multiplier, whether this word's window needs it."""
+        multipliers = self.node.multipliers
+        column = Loop(m, multipliers.shape[1], Loop(m, self.node.words, valid).wraps)
+        row = Loop(m, multipliers.shape[0], column.wraps)
+        kinds, kind_of_row = np.unique(multipliers, axis=0, return_inverse=True)
+        in_rows = [row.track(kind_of_row.ravel() == at) for at in range(len(kinds))]
+        return [
+            Cat(
+                here & column.track(kind == factor)
+                for here, kind in zip(in_rows, kinds, strict=True)
+            ).any()
+            for factor in self.node.distinct
+        ]
+
+
+class TableLookUp(Piece[LookUp]):
+    def elaborate(self, platform: None) -> Module:
+        m = Module()
+        node, span = self.node, self.node.takes.span
+        word = Loop(m, node.choices.shape[1], self.i.valid)
+        # A value's own bits are its address, so negative ones lie at the end.
+        by_code = np.zeros((len(node.table.tables), 1 << span.bits), np.int64)
+        by_code[:, np.arange(span.low, span.high + 1)] = node.table.tables
+        results = []
+        values = lanes_of(node.takes, self.i.data)
+        for value, choices, store in zip(values, node.choices, node.tables, strict=True):
+            used, index = np.unique(choices, return_inverse=True)
+            address = Cat(value, word.track(index))
+            results.append(rom(m, store, by_code[used].reshape(-1, 1), store.width, address))
+        m.d.comb += [
+            self.o.data.eq(register(m, Cat(results))),
+            self.o.valid.eq(delay_valid(m, self.i.valid, node.latency)),
+        ]
+        return m
 
 
 class Finisher(_EachLane[Finish]):

@@ -16,7 +16,7 @@ from nearfab.toolchain.families.fabric import Fabric
 
 def table(m: Module, store: Store, rows: Integers, bits: int, advance: Value) -> Value:
     """A cycle after each `advance`, the next of `rows`: values of `bits` bits, side by side."""
-    return _rom(m, store, rows, bits, Loop(m, len(rows), advance).count)
+    return rom(m, store, rows, bits, Loop(m, len(rows), advance).count)
 
 
 def banked_table(
@@ -28,21 +28,22 @@ def banked_table(
     """
     banks = np.resize(rows, (-(-len(rows) // depth), depth, rows.shape[1]))
     count, low = Loop(m, len(rows), advance).count, levels(depth)
-    words = register(m, _rom(m, store, np.concatenate(banks, axis=1), bits, count[:low]))
+    words = register(m, rom(m, store, np.concatenate(banks, axis=1), bits, count[:low]))
     choices = Array(words.word_select(bank, store.width) for bank in range(len(banks)))
     return register(m, choices[delay(m, count[low:], 2)].as_value())
 
 
-def _rom(m: Module, store: Store, rows: Integers, bits: int, address: Value) -> Value:
+def rom(m: Module, store: Store, rows: Integers, bits: int, address: Value) -> Value:
+    """A cycle after each address, that row."""
     digits = (rows[..., None] >> np.arange(bits) & 1).astype(np.uint8).reshape(len(rows), -1)
     words = [int.from_bytes(row, "little") for row in np.packbits(digits, 1, bitorder="little")]
     if len(words) == 1:
         return Const(words[0], digits.shape[1])
     style = {"rom_style": "block" if store.block else "logic"}
     m.submodules += (
-        rom := Memory(shape=digits.shape[1], depth=len(words), init=words, attrs=style)
+        memory := Memory(shape=digits.shape[1], depth=len(words), init=words, attrs=style)
     )
-    port = rom.read_port()
+    port = memory.read_port()
     m.d.comb += port.addr.eq(address)
     return port.data
 
