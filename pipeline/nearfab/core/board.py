@@ -29,9 +29,13 @@ ERASE_BYTES = 2**16
 _FLASH_LIMIT = 2**24
 
 MemoryName = Literal["flash", "sdram"]
+PinGroup = Literal["flash", "sdram", "camera", "spi", "answer"]
+"""A table of pins that only some designs use."""
+Volts = Annotated[Literal["3.3", "2.5", "1.8"], BeforeValidator(str)]
 
 # These go into constraint files, Tcl and commands, so they can hold nothing but a name.
 Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./-]*$")]
+Label = Annotated[str, Field(pattern=r"^[\w .,+()/-]{1,40}$")]
 
 
 class Part(Section):
@@ -61,8 +65,10 @@ class Pins(Section):
     activity_led: Word | None = None
     """Lit while requests arrive."""
     leds_active_low: bool = False
-    leds_volts: Annotated[Literal["3.3", "2.5", "1.8"], BeforeValidator(str)] = "3.3"
-    """The supply of the LEDs' bank. All other pins are at 3.3 V."""
+    leds_volts: Volts = "3.3"
+    """The supply of the LEDs' bank."""
+    volts: dict[Volts, tuple[Word, ...]] = Field(default_factory=dict, exclude=True)
+    """Header pins by the supply of their bank. Those that are not listed are at 3.3 V."""
     leds_on_rgb_driver: bool = False
     """On iCE40: the LEDs have no resistors, and are on the current sinks RGB0 and RGB1."""
     high: tuple[Word, ...] = ()
@@ -78,6 +84,11 @@ class Pins(Section):
         ports |= {port: pin for port, pin in leds.items() if pin}
         ports |= {f"high{index}": pin for index, pin in enumerate(self.high)}
         return ports | {f"pulled_up{index}": pin for index, pin in enumerate(self.pulled_up)}
+
+    def volts_of(self, port: str, pin: str) -> Volts:
+        if "_led" in port:
+            return self.leds_volts
+        return next((volts for volts, pins in self.volts.items() if pin in pins), "3.3")
 
 
 class Flash(Section):
@@ -124,14 +135,62 @@ class Sdram(Section):
         return _ports("sdram", **self.model_dump(exclude={"part", "column_bits"}))
 
 
-def _ports(memory: MemoryName, **signals: str | tuple[str, ...] | None) -> dict[str, str]:
+class HeaderPins(Section):
+    """Signals that the user wires to something else."""
+
+    volts: Volts = "3.3"
+    """The signal level of what they are wired to. It must be that of the pins' bank."""
+
+
+class CameraPins(HeaderPins):
+    xclk: Word
+    """The sensor's clock, which the FPGA makes."""
+    scl: Word
+    sda: Word
+    pclk: Word
+    href: Word
+    vsync: Word
+    data: tuple[Word, ...] = Field(min_length=8, max_length=8)
+    """D0 to D7."""
+
+    @property
+    def by_port(self) -> dict[str, str]:
+        return _ports("camera", **self.model_dump(exclude={"volts"}))
+
+
+class SpiPins(HeaderPins):
+    clock: Word
+    select: Word
+    mosi: Word
+    miso: Word
+
+    @property
+    def by_port(self) -> dict[str, str]:
+        return _ports("spi", **self.model_dump(exclude={"volts"}))
+
+
+class AnswerPins(HeaderPins):
+    valid: Word
+    sure: Word
+    classes: tuple[Word, ...] = Field(min_length=1, max_length=16)
+    """The class's number, lowest bit first. A design uses only as many as it needs."""
+    leds: tuple[Word, ...] = ()
+    """LEDs that repeat `sure`, and then the class's bits."""
+
+    @property
+    def by_port(self) -> dict[str, str]:
+        buses = {"class": self.classes, "led": self.leds}
+        return _ports("answer", valid=self.valid, sure=self.sure, **buses)
+
+
+def _ports(group: PinGroup, **signals: str | tuple[str, ...] | None) -> dict[str, str]:
     """Names such as flash_select, and flash_data0 for a bit of a bus."""
     ports = {}
     for name, pins in signals.items():
         if isinstance(pins, str):
-            ports[f"{memory}_{name}"] = pins
+            ports[f"{group}_{name}"] = pins
         elif pins:
-            ports |= {f"{memory}_{name}{bit}": pin for bit, pin in enumerate(pins)}
+            ports |= {f"{group}_{name}{bit}": pin for bit, pin in enumerate(pins)}
     return ports
 
 
@@ -187,6 +246,12 @@ class Board(Stored):
     flash: Flash | None = None
     sdram: Sdram | None = None
     loader: Loader | None = None
+    # These stay out of the stages' keys, so that only a design that uses a pin depends on it.
+    camera: CameraPins | None = Field(default=None, exclude=True)
+    spi: SpiPins | None = Field(default=None, exclude=True)
+    answer: AnswerPins | None = Field(default=None, exclude=True)
+    header: dict[Word, Label] = Field(default_factory=dict, exclude=True)
+    """Where on the board each pin can be reached, for the wiring table."""
 
     @property
     def hls_only(self) -> bool:
@@ -202,13 +267,13 @@ class Board(Stored):
             raise BadInput(f"{self.name} is HLS-only: it has no pins and no serial link.")
         return self.pins, self.link
 
-    def ports(self, memories: Collection[MemoryName] = ()) -> dict[str, str]:
-        """The ports of a top module that uses these memories, each with its pin."""
+    def ports(self, groups: Collection[PinGroup] = ()) -> dict[str, str]:
+        """The ports of a top module that uses these groups, each with its pin."""
         ports = self.wiring()[0].by_port
-        for name in memories:
-            if (memory := getattr(self, name)) is None:
+        for name in groups:
+            if (table := getattr(self, name)) is None:
                 raise BadInput(f"The design needs a [{name}] table, and {self.name} has none.")
-            ports |= memory.by_port
+            ports |= table.by_port
         return ports
 
     @model_validator(mode="before")

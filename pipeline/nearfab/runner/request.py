@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 from nearfab.core.board import load_board
 from nearfab.core.errors import BadInput
 from nearfab.core.model_kinds import file_format, model_kind
+from nearfab.core.peripherals import equipped, suited_to_camera
 from nearfab.core.recipe import recipe_names, recipe_path
 from nearfab.core.settings import Config, Settings
 from nearfab.core.settings.data import NAMES
@@ -103,9 +104,10 @@ def _run(folder: RunFolder, remembered: RememberedOptions, files: dict[str, Path
     sections = {name: getattr(config, name) for name in Settings.model_fields}
     if plan := files.get("firmware.plan"):
         sections["firmware"] = config.firmware.model_copy(update={"plan": plan})
-    board = load_board(files.get("board", config.board))
+    board = equipped(load_board(files.get("board", config.board)), config.device)
     run = Run(folder, Settings(**sections), config.seed, board)
     _choose_model(run, config, files.get("model"), remembered)
+    run.settings = suited_to_camera(run.settings, run.is_imported)
     if run.model_kind == "recipe" and (size := run.recipe.image_size) and not config.data.size:
         fit = config.data.fit if "fit" in config.data.model_fields_set else "crop"
         sized = config.data.model_copy(update={"size": size, "fit": fit})

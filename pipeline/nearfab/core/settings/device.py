@@ -14,8 +14,6 @@ class DeviceSettings(Section):
     """A sensor on the board's header, whose frames are answered with no host. hm01b0 is grey."""
     host: Literal["uart", "spi"] = "uart"
     """The port that a host sends images to."""
-    answer_pins: bool | None = None
-    """Put each answer's class on the board's header. The default is to do so with a camera."""
     baud: PositiveInt | None = None
     """The serial link's rate. The default is the fastest that the board and the clock allow."""
     max_clock_mhz: PositiveFloat | None = None
@@ -28,7 +26,3 @@ class DeviceSettings(Section):
     """Test images for device-test. The default is up to 100 if simulated, and all on a board."""
     timeout_seconds: PositiveFloat = 4
     """Give up on a board that has not answered for this long, beyond the time an image needs."""
-
-    @property
-    def has_answer_pins(self) -> bool:
-        return bool(self.camera) if self.answer_pins is None else self.answer_pins

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 
 from amaranth import Const, Instance, IOPort, Module, Signal, Value
 
-from nearfab.core.board import Board, MemoryName
+from nearfab.core.board import Board, PinGroup
 from nearfab.core.errors import BadInput
 from nearfab.toolchain.families.fabric import Fabric
 from nearfab.toolchain.tools import YOSYS, Tool
@@ -17,6 +17,8 @@ from nearfab.toolchain.tools import YOSYS, Tool
 STEP_CELL = "baud_step_bit"
 NETLIST = "netlist.json"
 ROUTED = "routed.json"
+# Pull-ups keep unplugged inputs idle, and hold the pins that are not always driven.
+_FLOATING = ("rx", "flash_data", "camera_sda", "camera_pclk", "camera_vsync", "spi_select")
 
 
 @dataclass(frozen=True)
@@ -129,14 +131,13 @@ class Family(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def constraints(self, memories: Collection[MemoryName] = ()) -> list[str]:
-        """The lines of the constraints file, for a design that uses these memories."""
+    def constraints(self, groups: Collection[PinGroup] = ()) -> list[str]:
+        """The lines of the constraints file, for a design that uses these pins."""
 
-    def pads(self, memories: Collection[MemoryName]) -> Iterator[Pad]:
-        for port, pin in self.board.ports(memories).items():
-            volts = self.pins.leds_volts if port.endswith("_led") else "3.3"
-            # The pull-up on rx keeps an unplugged line idle. The flash's pins float between uses.
-            floats = port == "rx" or port.startswith("flash_data")
+    def pads(self, groups: Collection[PinGroup]) -> Iterator[Pad]:
+        for port, pin in self.board.ports(groups).items():
+            volts = self.pins.volts_of(port, pin)
+            floats = port.startswith(_FLOATING)
             pulled_up = floats or pin in self.pins.pulled_up
             yield Pad(port, pin, f"LVCMOS{volts.replace('.', '')}", pulled_up)
 

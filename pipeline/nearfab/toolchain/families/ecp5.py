@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from amaranth import Const, Instance, IOPort, Module, Signal, Value
 
-from nearfab.core.board import MemoryName
+from nearfab.core.board import PinGroup
 from nearfab.toolchain import tools
 from nearfab.toolchain.families.base import (
     ROUTED,
@@ -140,13 +140,13 @@ class Ecp5(OpenFamily):
         )
         return m
 
-    def constraints(self, memories: Collection[MemoryName] = ()) -> list[str]:
+    def constraints(self, groups: Collection[PinGroup] = ()) -> list[str]:
         return [
             f'LOCATE COMP "{pad.port}" SITE "{pad.pin}";\n'
             f'IOBUF PORT "{pad.port}" IO_TYPE={pad.standard}{" PULLMODE=UP" * pad.pulled_up}'
             f"{' SLEWRATE=FAST' * pad.port.startswith('sdram')};"
-            for pad in self.pads(memories)
-        ] + ["SYSCONFIG MASTER_SPI_PORT=DISABLE;"] * ("flash" in memories)
+            for pad in self.pads(groups)
+        ] + ["SYSCONFIG MASTER_SPI_PORT=DISABLE;"] * ("flash" in groups)
 
     def synthesis(self) -> list[str]:
         # The DSP's own registers would serve too, but with every DSP in use nextpnr 0.11 never

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from amaranth import Const, Instance, Module, Signal
 
-from nearfab.core.board import MemoryName
+from nearfab.core.board import PinGroup
 from nearfab.toolchain import tools
 from nearfab.toolchain.families.base import ROUTED, OpenFamily, Pll, Resources
 from nearfab.toolchain.families.fabric import Fabric
@@ -48,11 +48,11 @@ class Gowin(OpenFamily):
         )
         return m
 
-    def constraints(self, memories: Collection[MemoryName] = ()) -> list[str]:
+    def constraints(self, groups: Collection[PinGroup] = ()) -> list[str]:
         return [
             f'IO_LOC "{pad.port}" {pad.pin};\n'
             f'IO_PORT "{pad.port}" IO_TYPE={pad.standard}{" PULL_MODE=UP" * pad.pulled_up};'
-            for pad in self.pads(memories)
+            for pad in self.pads(groups)
         ]
 
     def synthesis(self) -> list[str]:

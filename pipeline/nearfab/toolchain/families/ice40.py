@@ -7,7 +7,7 @@ from pathlib import Path
 
 from amaranth import Cat, ClockSignal, Const, Instance, IOPort, Module, Signal, Value
 
-from nearfab.core.board import MemoryName
+from nearfab.core.board import PinGroup
 from nearfab.core.errors import BadInput
 from nearfab.toolchain import tools
 from nearfab.toolchain.families import ice40_inputs, ice40_timing
@@ -134,10 +134,10 @@ class Ice40(OpenFamily):
             "SB_RGBA_DRV", *arguments, p_CURRENT_MODE="0b1", i_CURREN=Const(1), i_RGBLEDEN=Const(1)
         )
 
-    def constraints(self, memories: Collection[MemoryName] = ()) -> list[str]:
+    def constraints(self, groups: Collection[PinGroup] = ()) -> list[str]:
         return [
             f"set_io {'-pullup yes ' * pad.pulled_up}{pad.port} {pad.pin}"
-            for pad in self.pads(memories)
+            for pad in self.pads(groups)
         ]
 
     def synthesis(self) -> list[str]:

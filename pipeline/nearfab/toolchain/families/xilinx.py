@@ -6,7 +6,7 @@ from pathlib import Path
 
 from amaranth import Const, Instance, Module, Signal
 
-from nearfab.core.board import MemoryName
+from nearfab.core.board import PinGroup
 from nearfab.core.errors import GateFailed
 from nearfab.core.files import HW
 from nearfab.toolchain import tools, vendor
@@ -49,8 +49,8 @@ class Xilinx(VendorFamily):
         m.submodules.buffer = Instance("BUFG", i_I=unbuffered, o_O=clock)
         return m
 
-    def constraints(self, memories: Collection[MemoryName] = ()) -> list[str]:
-        pads = list(self.pads(memories))
+    def constraints(self, groups: Collection[PinGroup] = ()) -> list[str]:
+        pads = list(self.pads(groups))
         return [
             *(
                 f"set_property -dict {{PACKAGE_PIN {pad.pin} IOSTANDARD {pad.standard}}} "
