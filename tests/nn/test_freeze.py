@@ -15,6 +15,7 @@ from nearfab.core import reference
 from nearfab.core.errors import BadInput
 from nearfab.core.model_kinds import model_kind
 from nearfab.nn.freeze import to_network
+from nearfab.nn.freeze.rules import _FUNCTIONS
 from nearfab.nn.load import load_keras
 
 L = keras.layers
@@ -64,6 +65,9 @@ MAKERS = [
     lambda: L.ReLU(max_value=1.5, negative_slope=0.1),
     lambda: L.Rescaling(-0.5, 0.3),
     lambda: L.Dropout(0.5),
+    lambda: L.AveragePooling2D(3, 1, padding="same"),
+    lambda: L.Activation("hard_silu"),
+    lambda: L.Conv2D(2, 1, activation="sigmoid"),
     L.BatchNormalization,
     L.ReLU,
 ]
@@ -137,6 +141,30 @@ def residual_model(library):
     return model
 
 
+def mobile_model(library):
+    """An Inception block, and then one of MobileNetV3's as keras.applications spells it."""
+    layers, image = library.layers, library.Input((5, 6, 2))
+    x = layers.Conv2D(4, 1, activation="swish")(image / 64.0 - 2.0)
+    x = layers.Concatenate()([x, layers.AveragePooling2D(3, 1, "same")(x), layers.ELU(0.5)(x)])
+    x = layers.Conv2D(4, 1)(x)
+    x = layers.Multiply()([x, layers.ReLU(6.0)(x + 3.0) * (1 / 6)])
+    gate = layers.Dense(4, "hard_sigmoid")(layers.GlobalAveragePooling2D()(x))
+    x = layers.Maximum()([layers.Multiply()([x, gate]), layers.PReLU(shared_axes=[1, 2])(x)])
+    x = layers.Concatenate()([layers.Flatten()(x), gate])
+    return scramble(library.Model(image, layers.Dense(3, activation="softmax")(x)))
+
+
+@pytest.mark.parametrize("name", sorted(_FUNCTIONS.keys() | {"hard_sigmoid", "hard_tanh"}))
+def test_each_activation_is_what_keras_means_by_it(name):
+    assert_exact(chain((2, 9, 1), L.Rescaling(1 / 16, -8), L.Activation(name), L.Dense(2)))
+
+
+def test_a_last_sigmoid_is_built_only_on_request():
+    model = chain((2, 2, 1), L.Rescaling(1 / 256), L.Flatten(), L.Dense(2, "sigmoid"))
+    assert_exact(model, ending=lambda logits: 1 / (1 + np.exp(-logits)))
+    assert to_network(model, keeps_sigmoid=True).layers[-1].function.name == "sigmoid"
+
+
 def operator_model(library):
     image = library.Input((4, 4, 2))
     x = library.layers.Conv2D(2, 3, padding="same")(image / 127.5 - 1.0)
@@ -149,6 +177,8 @@ def operator_model(library):
     [
         (keras, ".keras", residual_model),
         (keras, ".keras", operator_model),
+        (keras, ".keras", mobile_model),
+        (tf_keras, ".h5", mobile_model),
         (keras, ".h5", residual_model),
         (tf_keras, ".h5", residual_model),
         (tf_keras, ".h5", operator_model),
@@ -166,9 +196,8 @@ def test_files_of_both_generations_freeze_exactly(library, suffix, make, tmp_pat
     ("make", "words"),
     [
         (lambda: L.UpSampling2D(name="odd"), "UpSampling2D"),
-        (lambda: L.Conv2D(2, 1, activation="tanh", name="odd"), "tanh"),
+        (lambda: L.Conv2D(2, 1, activation="sparsemax", name="odd"), "sparsemax"),
         (lambda: L.Conv2D(2, 1, activation="softmax", name="odd"), "not over all"),
-        (lambda: keras.Sequential([L.AvgPool2D(2, padding="same", name="odd"), L.ReLU()]), "edges"),
         (
             lambda: keras.Sequential([L.BatchNormalization(1, name="odd"), L.ReLU()]),
             "pixel to pixel",

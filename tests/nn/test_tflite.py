@@ -24,7 +24,9 @@ def error_of(path, quantizers="ignore", scaling=None):
     return relative_error(logits, model.outputs(scaling(images), logits))
 
 
-@pytest.mark.parametrize("name", ["picture_float", "picture_float16", "signal_float"])
+@pytest.mark.parametrize(
+    "name", ["picture_float", "picture_float16", "signal_float", "mobile_float"]
+)
 def test_a_float_file_is_exact(name):
     assert error_of(EXPORTS / f"{name}.tflite", scaling="0..1") < 1e-4
 
@@ -33,6 +35,12 @@ def test_a_float_file_is_exact(name):
 @pytest.mark.parametrize("name", ["picture_int8", "picture_uint8", "signal_int8"])
 def test_an_int8_file_differs_by_rounding_alone(name, quantizers):
     assert error_of(EXPORTS / f"{name}.tflite", quantizers) < 0.03
+
+
+@pytest.mark.parametrize("quantizers", ["clip", "round"])
+def test_tables_products_and_concatenation_in_int8(quantizers):
+    """The converter gives a concatenation's inputs one range, which clips the hard-swish."""
+    assert error_of(EXPORTS / "mobile_int8.tflite", quantizers) < 0.03
 
 
 @pytest.mark.parametrize("name", ["picture_int8", "signal_int8"])
@@ -54,7 +62,7 @@ def test_the_inputs_range_gives_the_default_scaling():
     assert (scaling.scale, scaling.offset) == (1 / 255, 0)
 
 
-@pytest.mark.parametrize("name", ["picture_int8", "signal_float"])
+@pytest.mark.parametrize("name", ["picture_int8", "signal_float", "mobile_int8"])
 def test_a_damaged_file_is_read_or_refused(name, tmp_path):
     whole, path = (EXPORTS / f"{name}.tflite").read_bytes(), tmp_path / "model.tflite"
     random, refused = np.random.default_rng(0), 0

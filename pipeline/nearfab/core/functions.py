@@ -144,7 +144,8 @@ def elu(alpha: float = 1.0) -> Formula:
     return Formula("maximum", (X, 0.0)) + below * alpha
 
 
-SELU = elu(1.6732632423543772) * 1.0507009873554805
+SELU_ALPHA, SELU_GAIN = 1.6732632423543772, 1.0507009873554805
+SELU = elu(SELU_ALPHA) * SELU_GAIN
 
 NAMED = {
     "hard-swish": HARD_SWISH,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import assert_never
@@ -263,17 +263,36 @@ def signed_digits(value: int, width: int = 2) -> list[tuple[int, int]]:
     return digits
 
 
-def lower(network: Network) -> IntegerNetwork:
-    """Raises BadInput, naming the layer, if integer hardware cannot compute `network` exactly."""
+def input_grid(network: Network) -> Grid:
     pixels = network.input_format
     if pixels is None:
         raise BadInput("The network is not quantized: its input has no fixed-point format.")
-    grids = {INPUT: Grid(Span(pixels.low, pixels.high), pixels.exponent)}
+    return Grid(Span(pixels.low, pixels.high), pixels.exponent)
+
+
+def lower(network: Network) -> IntegerNetwork:
+    """Raises BadInput, naming the layer, if integer hardware cannot compute `network` exactly."""
+    grids = {INPUT: input_grid(network)}
     layers: list[IntegerLayer] = []
     for layer in network.layers:
         layers.append(lower_layer(layer, tuple(grids[name] for name in layer.inputs)))
         grids[layer.name] = layers[-1].tail.result
     return IntegerNetwork(network, tuple(layers), grids)
+
+
+def with_stored_tables(network: Network) -> Network:
+    """The same quantized network, with each Table's function as the values that it looks up."""
+    if not any(isinstance(layer, Table) for layer in network.layers):
+        return network
+
+    def stored(step: IntegerLayer) -> Layer:
+        if not isinstance(step, IntegerTable):
+            return step.layer
+        layer = step.layer
+        table = Table.plain(layer.name, layer.inputs[0], step.lookup, len(step.choice))
+        return replace(table, output=layer.output)
+
+    return replace(network, layers=tuple(map(stored, lower(network).layers)))
 
 
 def lower_layer(layer: Layer, inputs: tuple[Grid, ...]) -> IntegerLayer:
@@ -399,10 +418,7 @@ def _lower_table(table: Table, source: Grid) -> IntegerTable:
             f"looks up values of {source.span.bits} bits",
             f"quantize its input to at most {MAX_TABLE_INPUT_BITS}",
         )
-    traits = [table.input_gains, table.output_gains]
-    if isinstance(table.function, Lookup):
-        traits.append(table.function.choice.astype(np.float64))
-    _, examples, kinds = np.unique(traits, axis=1, return_index=True, return_inverse=True)
+    examples, kinds = table.kinds()
     inputs = np.ldexp(np.arange(source.span.low, source.span.high + 1.0), source.exponent)
     values = table.activation(table.for_channels(examples).total(inputs[:, None])).T
     if table.output is not None:
@@ -421,7 +437,7 @@ def _lower_table(table: Table, source: Grid) -> IntegerTable:
     tables, distinct = np.unique(steps.astype(np.int64), axis=0, return_inverse=True)
     span = Span.around(tables)
     tail = Tail(span, 1, 1, 0, False, Grid(span, exponent))
-    return IntegerTable(table, (source,), tail, tables, distinct.ravel()[kinds.ravel()])
+    return IntegerTable(table, (source,), tail, tables, distinct.ravel()[kinds])
 
 
 def _tail(layer: Layer, total: Grid) -> Tail:

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.errors import BadInput
-from nearfab.core.functions import Function
+from nearfab.core.functions import Function, Lookup
 
 Shape = tuple[int, int, int]
 Pair = tuple[int, int]
@@ -152,6 +152,12 @@ class Conv(BaseLayer):
     def units(self) -> int:
         return self.weights.shape[3]
 
+    @property
+    def is_affine(self) -> bool:
+        """Whether it is only a scale and an offset for each channel."""
+        lone = self.weights.shape == (1, 1, 1, self.groups)
+        return lone and self.stride == (1, 1) and not any(self.pads)
+
     def is_dense(self, shape: Shape) -> bool:
         return self.window.kernel == shape[:2] and not any(self.pads) and self.groups == 1
 
@@ -235,6 +241,14 @@ class Table(BaseLayer):
             input_gains=self.input_gains[channels],
             output_gains=self.output_gains[channels],
         )
+
+    def kinds(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """One channel of each kind that needs a table of its own, and the kind of each channel."""
+        traits = [self.input_gains, self.output_gains]
+        if isinstance(self.function, Lookup):
+            traits.append(self.function.choice.astype(np.float64))
+        _, examples, kinds = np.unique(traits, axis=1, return_index=True, return_inverse=True)
+        return examples, kinds.ravel()
 
     def total(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
         inner = self.function(values / self.input_gains.astype(values.dtype))

@@ -72,20 +72,24 @@ class TrainedModel:
         return Scaling.of(settings, dataset, self.input_range if self.is_int8 else None)
 
     def network(
-        self, scaling: Scaling, shape: Shape | None = None, quantizers: Quantizers = "ignore"
+        self,
+        scaling: Scaling,
+        shape: Shape | None = None,
+        quantizers: Quantizers = "ignore",
+        keeps_sigmoid: bool = False,
     ) -> Network:
         """The model as a function of raw pixels. `quantizers` matters for an int8 model alone."""
         if self.format == "keras":
-            return scaling.ahead_of(to_network(self._model, shape))
+            return scaling.ahead_of(to_network(self._model, shape, keeps_sigmoid))
         model, read = self._model, from_tflite if self.format == "tflite" else from_onnx
         if not (self.is_qonnx or quantizers in ("round", "shift")):
             with naming(self.path):
-                network = read(model, shape, quantizers=quantizers)
+                network = read(model, shape, quantizers=quantizers, keeps_sigmoid=keeps_sigmoid)
             return scaling.ahead_of(network)
         if scaling.reverse:
             raise BadInput(f"{self.path.name} is quantized, so its channels cannot be reversed.")
         with naming(self.path):
-            return read(model, shape, scaling.scale, scaling.offset, quantizers)
+            return read(model, shape, scaling.scale, scaling.offset, quantizers, keeps_sigmoid)
 
     def outputs(self, inputs: Array, logits: Array) -> Array | None:
         """What the model's own library gives, or None if qonnx cannot run it.

@@ -72,7 +72,7 @@ def network_of(
 
     model, dataset, classes = trained_model(run), run.dataset, len(run.dataset.classes)
     scaling = model.scaling(settings or run.settings.train, dataset)
-    network = model.network(scaling, dataset.shape, quantizers)
+    network = model.network(scaling, dataset.shape, quantizers, keeps_sigmoid=not classes)
     if (network.classes, classes) == (1, 2):
         _say_once(
             f"{model.path.name} has one output, which is taken as a yes-or-no score: above 0, or "

@@ -7,11 +7,11 @@ import onnx.parser
 from nearfab.core.onnx.builder import QUANT_DOMAIN
 
 
-def model(dims, nodes, logits=None, **constants):
+def model(dims, nodes, logits=None, opset=13, **constants):
     """`nodes` lead from x to y. `q.Quant` is QONNX's. Constants are float32, unless arrays."""
     inputs, outputs = ",".join(map(str, dims)), f"1,{logits}" if logits else ""
     text = f"""
-        <ir_version: 8, opset_import: ["" : 13, "{QUANT_DOMAIN}" : 1]>
+        <ir_version: 8, opset_import: ["" : {opset}, "{QUANT_DOMAIN}" : 1]>
         net (float[{inputs}] x) => (float[{outputs}] y) {{ {nodes} }}
     """
     parsed = onnx.parser.parse_model(text.replace(" q.", f" {QUANT_DOMAIN}."))

@@ -112,16 +112,13 @@ def test_activations_may_have_a_scale_for_each_channel():
 @pytest.mark.parametrize(
     ("nodes", "complaint"),
     [
-        ("y = Tanh (x)", r"'make_y' \(Tanh\) has no counterpart in hardware: use"),
-        ("y = Concat <axis=1> (x, x)", "join branches with an Add"),
-        ("y = Mul (x, x)", "combines two maps"),
+        ("y = Sin (x)", r"'make_y' \(Sin\) has no counterpart in hardware: use"),
+        ("c = Concat <axis=2> (x, x) y = Conv (c, w)", "'make_y'.*reshaped"),
+        ("c = Conv (x, w) y = Concat <axis=1> (x, c)", "joins maps of different sizes"),
+        ("y = Concat <axis=1> (x, w)", "joins a constant"),
+        ("t = Transpose <perm=[0,3,2,1]> (x) r = Reshape (t, same) y = Mul (x, r)", "or layout"),
         ("f = Flatten (x) s = Softmax (f) y = Relu (s)", "'make_y'.*follows a softmax"),
-        ("s = Sigmoid (x) y = Conv (s, w)", "'make_y'.*follows a softmax or sigmoid"),
         ("y = Softmax <axis=1> (x)", "not over all of the logits"),
-        (
-            "a = AveragePool <kernel_shape=[3,3], pads=[1,1,1,1]> (x) y = Relu (a)",
-            "'make_a', which averages over fewer values at the edges",
-        ),
         ('p = Pad <mode="reflect"> (x, pads) y = Conv (p, w)', "other than zeros"),
         ("r = Reshape (x, shape) y = Conv (r, w)", "'make_y'.*reshaped"),
         ("m = Mul (x, picture) y = Conv (m, w)", "from pixel to pixel"),
@@ -149,6 +146,7 @@ def test_refusals_name_the_node_and_the_way_out(nodes, complaint):
         pads=np.array([0, 0, 1, 1, 0, 0, 1, 1]),
         huge_pads=np.array([0, 0, 0, 0, 0, 0, 30_000, 30_000]),
         shape=np.array([1, 3, 6, 7]),
+        same=np.array(PLANES),
         huge=np.array([1 << 20, 1 << 20]),
     )
     with pytest.raises(BadInput, match=complaint):

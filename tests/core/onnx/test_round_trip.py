@@ -10,7 +10,7 @@ from nearfab.core.network import INPUT, Network, ResponseNorm
 from nearfab.core.onnx.read import from_onnx
 from nearfab.core.onnx.write import to_onnx
 from tests.executors import qonnx_logits
-from tests.strategies import random_images, random_network, seeds
+from tests.strategies import EXTRA_BLOCKS, random_images, random_network, seeds
 
 
 def as_float(network):
@@ -33,7 +33,7 @@ def assert_runs_alike(network):
 
 @given(seeds)
 def test_a_float_network_runs_in_onnx_runtime_and_reads_back(seed):
-    assert_runs_alike(as_float(random_network(seed)))
+    assert_runs_alike(as_float(random_network(seed, extra=EXTRA_BLOCKS)))
 
 
 def test_response_norm_does_too():
@@ -44,7 +44,7 @@ def test_response_norm_does_too():
 @settings(max_examples=10)
 @given(seeds)
 def test_qonnx_executes_a_quantized_network_exactly(seed):
-    network = random_network(seed)
+    network = random_network(seed, extra=EXTRA_BLOCKS)
     images = random_images(network.input_shape, 6)
     expected = reference.logits(network, images)
     np.testing.assert_array_equal(qonnx_logits(to_onnx(network), images), expected)
@@ -52,7 +52,7 @@ def test_qonnx_executes_a_quantized_network_exactly(seed):
 
 @given(seeds)
 def test_a_quantized_network_reads_back_with_its_names(seed):
-    network = random_network(seed)
+    network = random_network(seed, extra=EXTRA_BLOCKS)
     read = from_onnx(to_onnx(network))
     images = random_images(network.input_shape, 6)
     np.testing.assert_array_equal(reference.logits(read, images), reference.logits(network, images))

@@ -23,6 +23,15 @@ def signal():
     return keras.Sequential([keras.Input((12, 2)), *layers, L.Dense(5)])
 
 
+def mobile():
+    image = keras.Input((7, 6, 3))
+    x = L.Conv2D(4, 3, padding="same", activation="hard_silu")(image)
+    x = L.Concatenate()([L.AveragePooling2D(3, 1, "same")(x), L.Conv2D(4, 1, activation="tanh")(x)])
+    gate = L.Conv2D(8, 1, activation="hard_sigmoid")(L.GlobalAveragePooling2D(keepdims=True)(x))
+    x = L.Conv2D(4, 1, activation="silu")(L.Multiply()([x, gate]))
+    return keras.Model(image, L.Dense(3, "sigmoid")(L.Flatten()(x)))
+
+
 def write(name, make, form, low=0.0, high=1.0):
     random, model = np.random.default_rng(0), make()
     for weight in model.trainable_weights:
@@ -44,3 +53,4 @@ for form in ("float", "float16", "weights", "int8", "uint8"):
     write("picture", picture, form)
 for form in ("float", "int8"):
     write("signal", signal, form, -40, 15)
+    write("mobile", mobile, form, -4, 4)

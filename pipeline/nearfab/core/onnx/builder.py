@@ -47,7 +47,13 @@ class GraphBuilder:
         return name
 
     def node(
-        self, op: str, name: str, inputs: list[str], dims: Dims | None = None, **attributes: Any
+        self,
+        op: str,
+        name: str,
+        inputs: list[str],
+        dims: Dims | None = None,
+        kind: type = np.float32,
+        **attributes: Any,
     ) -> str:
         """Adds a node. Without `dims`, its result has the shape of its first input."""
         name = self._unused(name)
@@ -56,7 +62,11 @@ class GraphBuilder:
             self._infos[name] = onnx.ValueInfoProto(name=name, type=self._infos[inputs[0]].type)
         else:
             self.dims[name] = dims or self.dims[inputs[0]]
-            self._infos[name] = self._info(name, (self._batch, *self.dims[name]))
+            self._infos[name] = self._info(
+                name,
+                (self._batch, *self.dims[name]),
+                helper.np_dtype_to_tensor_dtype(np.dtype(kind)),
+            )
         return name
 
     def quant(self, name: str, tensor: str, grid: Format) -> str:

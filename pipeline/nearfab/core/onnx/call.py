@@ -34,13 +34,10 @@ class Call:
             raise Unsupported("has parameters that depend on the image: make them constants")
         return default if value is None else value
 
-    def operands(self) -> tuple[View, NDArray]:
-        """The tensor and the constant of a commutative operation."""
+    def operands(self) -> tuple[list[View], list[NDArray]]:
+        """The tensors and the constants of a commutative operation."""
         views = [value for value in self.inputs if isinstance(value, View)]
-        if len(views) > 1:
-            raise Unsupported("combines two maps, which hardware can only add: remove it")
-        (constant,) = (value for value in self.inputs if not isinstance(value, View))
-        return views[0], constant
+        return views, [value for value in self.inputs if not isinstance(value, View)]
 
 
 Operator = Callable[[Call], View]

@@ -3,6 +3,9 @@
 Importers emit one small layer for each operation, and leave the tidying to `fold`.
 """
 
+import heapq
+import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeGuard
@@ -10,6 +13,7 @@ from typing import TypeGuard
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nearfab.core.functions import Formula
 from nearfab.core.network import (
     INPUT,
     LINEAR,
@@ -19,7 +23,9 @@ from nearfab.core.network import (
     Layer,
     Network,
     Pool,
+    Table,
 )
+from nearfab.core.onnx.chains import MAX_FORMULA_SIZE, activated, formula_of
 
 
 def affine(name: str, source: str, scale: ArrayLike, offset: ArrayLike, channels: int) -> Conv:
@@ -30,12 +36,7 @@ def affine(name: str, source: str, scale: ArrayLike, offset: ArrayLike, channels
 
 
 def is_affine(layer: Layer) -> TypeGuard[Conv]:
-    return (
-        isinstance(layer, Conv)
-        and layer.weights.shape == (1, 1, 1, layer.groups)
-        and layer.stride == (1, 1)
-        and not any(layer.pads)
-    )
+    return isinstance(layer, Conv) and layer.is_affine
 
 
 def is_power_of_two(values: ArrayLike) -> bool:
@@ -49,18 +50,17 @@ def with_short_slope(activation: Activation) -> Activation:
 
 def fold(network: Network) -> Network:
     """The same function in fewer layers. A merged layer keeps the larger one's name."""
-    layers = _needed(network.layers)
-    quantized = network.input_format is not None
+    graph = _Graph(_needed(network.layers), network.input_format is not None)
     # Backwards first: a scaling that joins the layer before it keeps its place by the activation.
-    for rules in ((_merge_back,), (_merge_back, _hoist_activation, _merge_forward, _sink_affine)):
-        while (simpler := _first_rewrite(layers, rules, quantized)) is not None:
-            layers = simpler
-    return replace(network, layers=layers)
+    graph.rewrite((_merge_back, _extend_table))
+    rules = (_merge_back, _extend_table, _hoist_activation, _merge_forward, _sink_affine)
+    graph.rewrite((*rules, _start_table_earlier, _scale_activation))
+    return replace(network, layers=graph.layers())
 
 
 Layers = tuple[Layer, ...]
 Rule = Callable[[Layer, Layer], Layers | None]
-"""Given a layer and its only reader, what can stand for the two."""
+"""Given a layer and its only reader, the one or two layers that can stand for them."""
 
 
 def _needed(layers: Layers) -> Layers:
@@ -81,28 +81,54 @@ def _needed(layers: Layers) -> Layers:
     return tuple(k for k in kept if k.name in wanted) or (Add(name=last, inputs=(INPUT,)),)
 
 
-def _first_rewrite(layers: Layers, rules: tuple[Rule, ...], quantized: bool) -> Layers | None:
-    readers: dict[str, list[Layer]] = {}
-    for layer in layers:
-        for name in layer.inputs:
-            readers.setdefault(name, []).append(layer)
-    for rule in rules:
-        for first in layers[:-1]:
-            second, *others = readers[first.name]
-            if others or len(second.inputs) > 1 or (quantized and _would_widen(first, second)):
-                continue
-            if merged := rule(first, second):
-                result: list[Layer] = []
-                for layer in layers:
-                    if layer is second:
-                        result += merged
-                    elif layer is not first and second.name not in layer.inputs:
-                        result.append(layer)
-                    elif layer is not first:
-                        inputs = (merged[-1].name if n == second.name else n for n in layer.inputs)
-                        result.append(replace(layer, inputs=tuple(inputs)))
-                return tuple(result)
-    return None
+class _Graph:
+    """Layers by their place in the running order, so that a rewrite costs only its neighbours."""
+
+    def __init__(self, layers: Layers, quantized: bool) -> None:
+        self._quantized = quantized
+        self._layers = dict(enumerate(layers))
+        self._places = {layer.name: place for place, layer in self._layers.items()}
+        self._readers = defaultdict[str, list[int]](list)
+        for place, layer in self._layers.items():
+            for name in layer.inputs:
+                self._readers[name].append(place)
+
+    def layers(self) -> Layers:
+        return tuple(self._layers[place] for place in sorted(self._layers))
+
+    def rewrite(self, rules: tuple[Rule, ...]) -> None:
+        """Always applies the earliest rule that fits anywhere, to the earliest layer it fits."""
+        untried = sorted(itertools.product(range(len(rules)), self._layers))
+        while untried:
+            rule, place = heapq.heappop(untried)
+            for changed in self._apply(rules[rule], place):
+                for number in range(len(rules)):
+                    heapq.heappush(untried, (number, changed))
+
+    def _apply(self, rule: Rule, place: int) -> list[int]:
+        """The places where a rule may fit now that did not before."""
+        first = self._layers.get(place)
+        if first is None or len(readers := self._readers[first.name]) != 1:
+            return []
+        second = self._layers[later := readers[0]]
+        if len(second.inputs) > 1 or (self._quantized and _would_widen(first, second)):
+            return []
+        if not (merged := rule(first, second)):
+            return []
+        following, places = self._readers.pop(second.name, []), (place, later)[-len(merged) :]
+        del self._readers[first.name], self._layers[place]
+        for name in first.inputs:
+            self._readers[name].remove(place)
+        for new, layer in zip(places, merged, strict=True):
+            self._layers[new], self._places[layer.name] = layer, new
+            for name in layer.inputs:
+                self._readers[name].append(new)
+        self._readers[merged[-1].name] = following
+        for reader in set(following):
+            layer = self._layers[reader]
+            inputs = (merged[-1].name if name == second.name else name for name in layer.inputs)
+            self._layers[reader] = replace(layer, inputs=tuple(inputs))
+        return [*places, *(self._places[name] for name in first.inputs if name != INPUT)]
 
 
 def _would_widen(first: Layer, second: Layer) -> bool:
@@ -147,6 +173,40 @@ def _merge_back(first: Layer, second: Layer) -> Layers | None:
         finish = second.activation, second.output
         return (replace(first, weights=weights, bias=bias, activation=finish[0], output=finish[1]),)
     return None
+
+
+def _extend_table(table: Layer, second: Layer) -> Layers | None:
+    """A table takes in whatever is done to each of its results. The end of a chain names it."""
+    if not isinstance(table, Table) or (function := _composed(table, second)) is None:
+        return None
+    ending = {"name": second.name, "activation": second.activation, "output": second.output}
+    return (replace(table, function=function, **ending),)  # type: ignore[arg-type]
+
+
+def _start_table_earlier(first: Layer, table: Layer) -> Layers | None:
+    if not isinstance(table, Table) or (function := _composed(first, table)) is None:
+        return None
+    return (replace(table, function=function, inputs=first.inputs),)
+
+
+def _composed(first: Layer, second: Layer) -> Formula | None:
+    inner, outer = formula_of(first), formula_of(second)
+    if inner is None or outer is None or first.output:
+        return None
+    whole = outer.of(activated(inner, first.activation))
+    return whole if whole.size <= MAX_FORMULA_SIZE else None
+
+
+def _scale_activation(conv: Layer, second: Layer) -> Layers | None:
+    """A positive factor passes back through an activation, as in relu6(x + 3) / 6."""
+    if not (isinstance(conv, Conv) and is_affine(second) and _is_bare(second)) or conv.output:
+        return None
+    factor, ceiling = float(second.weights.flat[0]), conv.activation.ceiling
+    if not factor > 0 or np.ptp(second.weights) or second.bias.any():
+        return None
+    activation = replace(conv.activation, ceiling=ceiling and ceiling * factor)
+    weights, bias = conv.weights.astype(np.float64) * factor, conv.bias.astype(np.float64) * factor
+    return (replace(conv, weights=weights, bias=bias, activation=activation),)
 
 
 def _hoist_activation(first: Layer, pool: Layer) -> Layers | None:

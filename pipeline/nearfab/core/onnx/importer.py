@@ -9,6 +9,7 @@ import numpy as np
 
 from nearfab.core.errors import BadInput
 from nearfab.core.network import PIXELS, Format, Network, Shape
+from nearfab.core.onnx.chains import with_tables
 from nearfab.core.onnx.eight_bit import with_eight_bit_weights
 from nearfab.core.onnx.fold import fold
 from nearfab.core.onnx.rescale import with_integer_scalings
@@ -16,7 +17,10 @@ from nearfab.core.onnx.tidy import tidy
 from nearfab.core.onnx.tracer import Quantizers, Tracer, Unsupported, View, trace_any_layout
 
 MAX_NODES = 5_000
-USUAL_ADVICE = "use convolutions, pools, dense layers, batch norm, Add, ReLU, ReLU6 or leaky ReLU"
+USUAL_ADVICE = (
+    "use convolutions, pools, dense layers, batch norm, sums, products, concatenation, "
+    "and activations that take one value at a time"
+)
 
 Walk = Callable[[Tracer, View], View]
 """Takes a model's input through all of its operations."""
@@ -29,6 +33,7 @@ def import_network(
     scale: Any = 1.0,
     offset: Any = 0.0,
     quantizers: Quantizers = "ignore",
+    keeps_sigmoid: bool = False,
 ) -> Network:
     """The model as a function of raw pixels, given that it expects `scale * pixels + offset`."""
 
@@ -45,7 +50,8 @@ def import_network(
                 pixels, shift = tracer.quantize(pixels, Format(16, True, 0)), 0
                 tracer.start_at(pixels)
             image = tracer.scale(pixels, scale, shift).moved(image.index)
-        return tracer.network(walk(tracer, image), PIXELS if quantizers == "round" else None)
+        pixel_format = PIXELS if quantizers == "round" else None
+        return tracer.network(walk(tracer, image), pixel_format, keeps_sigmoid)
 
     network = finished(trace_any_layout(dims, hint, trace))
     return with_eight_bit_weights(network) if quantizers == "shift" else network
@@ -54,7 +60,7 @@ def import_network(
 def finished(traced: Network) -> Network:
     """Folds a tracer's small layers. A quantized network also gets its integer form."""
     with np.errstate(all="ignore"):
-        network = fold(traced)
+        network = fold(with_tables(traced))
     for conv in network.convs:
         if not (np.isfinite(conv.weights).all() and np.isfinite(conv.bias).all()):
             raise BadInput(f"Layer {conv.name!r} has weights that are not finite: train it again.")

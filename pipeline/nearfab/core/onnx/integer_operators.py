@@ -98,6 +98,11 @@ def _elementwise(operands: int) -> Operator:
     return read
 
 
+def _concat(call: Call) -> View:
+    parts = (_real(call, position)[0] for position in range(2, len(call.inputs), 3))
+    return _stored(call, _as(call, "Concat", *parts), 0)
+
+
 def _dynamic_product(call: Call) -> View:
     """Its input is at a scale of 1 here, and the model multiplies by the weights' scale next."""
     if not isinstance(call.inputs[0], View) or np.any(call.constant(2, 0)):
@@ -117,6 +122,7 @@ INTEGER_OPERATORS: dict[str, Operator] = {
     "MatMulInteger": _dynamic_product,
     "QLinearConv": _conv,
     "QLinearMatMul": _matmul,
+    "QLinearConcat": _concat,
     "QGemm": _gemm,
     **{f"QLinear{name}": _elementwise(2) for name in ("Add", "Mul")},
     **{

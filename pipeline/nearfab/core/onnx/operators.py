@@ -3,18 +3,36 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 from typing import Literal
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from nearfab.core import reference
+from nearfab.core import functions
+from nearfab.core.functions import Formula, X
 from nearfab.core.network import RELU, Activation, ResponseNorm, Window
 from nearfab.core.onnx.call import Call, Operator, number
 from nearfab.core.onnx.fold import is_power_of_two
 from nearfab.core.onnx.quantizers import quant
-from nearfab.core.onnx.tracer import Unsupported, View, refuse_huge
+from nearfab.core.onnx.tracer import Tracer, Unsupported, View, refuse_huge
+
+_RECIPROCAL = Formula("divide", (1.0, X))
+_FUNCTIONS = {
+    "Sigmoid": functions.SIGMOID,
+    "Tanh": functions.TANH,
+    "HardSwish": functions.HARD_SWISH,
+    "Mish": functions.MISH,
+    "Softplus": functions.SOFTPLUS,
+    "Softsign": functions.SOFTSIGN,
+    "Reciprocal": _RECIPROCAL,
+    "Abs": Formula("abs", (X,)),
+    "Sqrt": Formula("sqrt", (X,)),
+    "Exp": Formula("exp", (X,)),
+    "Log": Formula("log", (X,)),
+    "Erf": Formula("erf", (X,)),
+}
 
 
 def _spatial(operator: Callable[[Call, View], View]) -> Operator:
@@ -105,18 +123,16 @@ def _pool(call: Call, view: View) -> View:
     window = replace(window, pads=(*window.pads[:2], bottom, right))
     if call.operator == "MaxPool":
         return call.tracer.pool(view, "max", window)
-    result = call.tracer.pool(view, "average", window)
-    counted = np.ones((1, *view.index.shape[2:], 1))
+    uncounted = window.pads
     if call.attributes.get("count_include_pad"):  # Even then, not what `ceil_mode` adds.
-        counted = np.pad(
-            counted, ((0, 0), *zip(before, after, strict=True), (0, 0)), constant_values=1
-        )
-        window = replace(window, pads=(0, 0, bottom - int(after[0]), right - int(after[1])))
-    counts = reference.windows(window, counted).sum(axis=(3, 4, 5))
-    if (counts == window.area).all():
-        return result
-    cause = "averages over fewer values at the edges: pool without padding, or zero-pad first"
-    return call.tracer.scale(result, window.area / counts, cause=cause)
+        uncounted = (0, 0, bottom - int(after[0]), right - int(after[1]))
+        if any(uncounted):
+            refuse_huge(view.index.shape[1] * np.prod(sizes + before + after, dtype=float))
+            view = view.moved(
+                np.pad(view.index, ((0, 0), (0, 0), *zip(before, after, strict=True)))
+            )
+            window = replace(window, pads=uncounted)
+    return call.tracer.pool(view, "average", window, counts_padding=not any(uncounted))
 
 
 def _global_pool(call: Call) -> View:
@@ -159,8 +175,7 @@ def _batch_norm(call: Call) -> View:
 
 
 def _sum(call: Call) -> View:
-    views = [value for value in call.inputs if isinstance(value, View)]
-    constants = [value for value in call.inputs if not isinstance(value, View)]
+    views, constants = call.operands()
     total = call.tracer.add(views) if len(views) > 1 else views[0]
     return call.tracer.scale(total, offset=sum(constants)) if constants else total
 
@@ -171,6 +186,26 @@ def _subtract(call: Call) -> View:
     return _sum(replace(call, inputs=[left, negated]))
 
 
+def _multiply(call: Call) -> View:
+    views, constants = call.operands()
+    product = reduce(call.tracer.multiply, views)
+    return call.tracer.scale(product, math.prod(constants)) if constants else product
+
+
+def _divide(call: Call) -> View:
+    left, right = call.inputs
+    if not isinstance(right, View):
+        return call.tracer.scale(left, 1 / right.astype(np.float64))
+    return _multiply(replace(call, inputs=[left, call.tracer.apply(right, _RECIPROCAL)]))
+
+
+def _concat(call: Call) -> View:
+    views, constants = call.operands()
+    if any(constant.size for constant in constants):
+        raise Unsupported("joins a constant to a map: use padding, or a bias")
+    return call.tracer.concatenate(views, call.attributes["axis"])
+
+
 def _clip(call: Call) -> View:
     low = call.attributes.get("min", call.constant(1, -np.inf))
     high = call.attributes.get("max", call.constant(2, np.inf))
@@ -178,16 +213,63 @@ def _clip(call: Call) -> View:
 
 
 def _limit(call: Call) -> View:
-    view, limit = call.operands()
-    ends = (number(limit), np.inf) if call.operator == "Max" else (-np.inf, number(limit))
-    return call.tracer.clip(view, *ends)
+    tracer, (views, constants), sign = (
+        call.tracer,
+        call.operands(),
+        1 - 2 * (call.operator == "Min"),
+    )
+
+    def further(a: View, b: View) -> View:
+        """max(a, b) is a + relu(b - a), and min(a, b) is a - relu(a - b)."""
+        if sign < 0:
+            return tracer.add([a, tracer.scale(_excess(tracer, a, b), -1.0)])
+        return tracer.add([a, _excess(tracer, b, a)])
+
+    view = reduce(further, views)
+    for limit in map(number, constants):
+        view = tracer.clip(view, *((limit, np.inf) if sign > 0 else (-np.inf, limit)))
+    return view
+
+
+def _excess(tracer: Tracer, first: View, second: View) -> View:
+    return tracer.activate(tracer.add([first, tracer.scale(second, -1.0)]), RELU)
 
 
 def _leaky(call: Call) -> View:
-    slope = number(call.constant(1, call.attributes.get("alpha", 0.01)))
-    if not 0 <= slope <= 1:
-        raise Unsupported(f"has a slope of {slope:g}: use one from 0 to 1")
-    return call.tracer.activate(call.data, Activation(slope))
+    tracer, view = call.tracer, call.data
+    slope = np.asarray(call.constant(1, call.attributes.get("alpha", 0.01)), np.float64)
+    if not np.ptp(slope) and 0 <= slope.flat[0] <= 1:
+        return tracer.activate(view, Activation(float(slope.flat[0])))
+    positive = tracer.scale(tracer.activate(view, RELU), 1 - slope)
+    return tracer.add([tracer.scale(view, slope), positive])
+
+
+def _hard_sigmoid(call: Call) -> View:
+    """As a clip it joins the layer before it, which is cheaper than a table and rounds once."""
+    slope, middle = call.attributes.get("alpha", 0.2), call.attributes.get("beta", 0.5)
+    return call.tracer.clip(call.tracer.scale(call.data, slope, middle), 0, 1)
+
+
+def _function(call: Call) -> View:
+    alpha = call.attributes.get("alpha", 1.0)
+    match call.operator:
+        case "Elu":
+            function = functions.elu(alpha)
+        case "Celu":
+            function = functions.elu().of(X / alpha) * alpha
+        case "Selu":
+            function = functions.elu(call.attributes.get("alpha", functions.SELU_ALPHA))
+            function *= call.attributes.get("gamma", functions.SELU_GAIN)
+        case "Gelu":
+            is_exact = call.attributes.get("approximate") != "tanh"
+            function = functions.GELU if is_exact else functions.TANH_GELU
+        case "Swish":
+            function = X * functions.SIGMOID.of(X * alpha)
+        case "Pow":
+            function = Formula("power", (X, number(call.constant(1))))
+        case operator:
+            function = _FUNCTIONS[operator]
+    return call.tracer.apply(call.data, function)
 
 
 def _softmax(call: Call) -> View:
@@ -224,8 +306,9 @@ OPERATORS: dict[str, Operator] = {
     "Add": _sum,
     "Sum": _sum,
     "Sub": _subtract,
-    "Mul": lambda call: call.tracer.scale(*call.operands()),
-    "Div": lambda call: call.tracer.scale(call.data, 1 / call.constant(1).astype(np.float64)),
+    "Mul": _multiply,
+    "Div": _divide,
+    "Concat": _concat,
     "Neg": lambda call: call.tracer.scale(call.data, -1.0),
     "Relu": lambda call: call.tracer.activate(call.data, RELU),
     "LeakyRelu": _leaky,
@@ -235,7 +318,8 @@ OPERATORS: dict[str, Operator] = {
     "Max": _limit,
     "Softmax": _softmax,
     "LogSoftmax": _softmax,
-    "Sigmoid": lambda call: replace(call.data, ranked=True),
+    "HardSigmoid": _hard_sigmoid,
+    **dict.fromkeys(("Elu", "Selu", "Celu", "Gelu", "Swish", "Pow", *_FUNCTIONS), _function),
     "Cast": _cast,
     "Dropout": lambda call: call.data,
     "Identity": lambda call: call.data,

@@ -55,6 +55,11 @@ def quant_range(
 
 def requantized(tracer: Tracer, view: View, scale: float, zero: int, kind: np.dtype) -> View:
     """A tensor that ONNX or TFLite stores as integers of `kind`. See `Tracer.quantizers`."""
+    stored = _requantized(tracer, view, scale, zero, kind)
+    return replace(stored, ahead_of_sigmoid=view.ahead_of_sigmoid)
+
+
+def _requantized(tracer: Tracer, view: View, scale: float, zero: int, kind: np.dtype) -> View:
     grid, scale = integer_format(kind), float(_positive(scale))
     low, high = (grid.low - zero) * scale, (grid.high - zero) * scale
     if view.ranked or (view.scaling is not None and tracer.quantizers != "round"):

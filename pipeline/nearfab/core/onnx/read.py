@@ -28,6 +28,7 @@ from nearfab.core.onnx.integer_operators import (
 from nearfab.core.onnx.load import QUANTIZERS, is_quantized, load_model
 from nearfab.core.onnx.operators import OPERATORS
 from nearfab.core.onnx.quantizers import integer_format, quant_of_constant, quant_range
+from nearfab.core.onnx.tables import LOOKUP, read_lookup, with_lookup_nodes
 from nearfab.core.onnx.tracer import Quantizers, Tracer, Unsupported, View, refuse_huge
 
 _DOMAINS = (
@@ -47,8 +48,6 @@ _ON_CONSTANTS = _MOVES | {
 _BROADCASTS = ("Add", "Div", "Equal", "Max", "Min", "Mod", "Mul", "Pow", "Sub", "Where")
 _QUANTIZE_CONSTANTS = QUANTIZERS | {"QuantizeLinear", "DequantizeLinear"}
 _ADVICE = {
-    "Concat": "join branches with an Add",
-    "QLinearConcat": "join branches with an Add",
     "MultiThreshold": "give nearfab the model as Brevitas exports it, before FINN's steps",
     "ArgMax": "end the model at its logits",
 }
@@ -73,13 +72,19 @@ def from_onnx(
     scale: Any = 1.0,
     offset: Any = 0.0,
     quantizers: Quantizers = "ignore",
+    keeps_sigmoid: bool | None = None,
 ) -> Network:
-    """`quantizers` is for ONNX's own. QONNX's always give a quantized network."""
+    """`quantizers` is for ONNX's own. QONNX's always give a quantized network.
+
+    Unless `keeps_sigmoid` says otherwise, only nearfab's own files keep a last sigmoid.
+    """
     graph = _Graph(model)
     dims = graph.input_dims(shape)
-    hint = cast(Shape, dims) if model.producer_name == PRODUCER else shape
+    is_ours = model.producer_name == PRODUCER
+    hint = cast(Shape, dims) if is_ours else shape
+    keeps_sigmoid = is_ours if keeps_sigmoid is None else keeps_sigmoid
     quantizers = "round" if is_quantized(model) else quantizers
-    return import_network(graph.trace, dims, hint, scale, offset, quantizers)
+    return import_network(graph.trace, dims, hint, scale, offset, quantizers, keeps_sigmoid)
 
 
 def has_integer_operators(model: onnx.ModelProto) -> bool:
@@ -149,7 +154,7 @@ class _Graph:
 
     def trace(self, tracer: Tracer, image: View) -> View:
         values: dict[str, Any] = {"": None, **self.constants, self.input: image}
-        for node in self.graph.node:
+        for node in with_lookup_nodes(self.graph.node):
             tracer.name = node.name or node.op_type.lower()
             with blamed(_label(node)):
                 inputs = [values[name] for name in node.input]
@@ -173,6 +178,8 @@ class _Graph:
             return INTEGER_OPERATORS[operator](call)
         elif operator in OPERATORS:
             return OPERATORS[operator](call)
+        elif operator == LOOKUP:
+            return read_lookup(call)
         elif operator in ("Shape", "Size"):
             return self._run(node, [call.data.index])
         elif operator == "CastLike":

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core import reference
-from nearfab.core.errors import BadInput
-from nearfab.core.integer import MAX_WEIGHT_BITS, Grid, lower, unit_bits
+from nearfab.core.functions import Formula
+from nearfab.core.integer import MAX_WEIGHT_BITS, Grid, input_grid, lower_layer, unit_bits
 from nearfab.core.network import (
     INPUT,
     LINEAR,
@@ -29,7 +29,9 @@ from nearfab.core.network import (
     ResponseNorm,
     Table,
 )
+from nearfab.core.onnx.chains import activated, scaling
 from nearfab.core.onnx.fold import affine, compose, is_affine, is_power_of_two, with_short_slope
+from nearfab.core.onnx.table_formats import bounded, with_table_formats
 
 Reals = NDArray[np.float64]
 
@@ -64,10 +66,9 @@ def with_integer_scalings(network: Network) -> Network:
     """Where 16 bits are too few to be exact, or no quantizer follows, the nearest are used."""
     scalings = (layer for layer in network.layers if is_affine(layer))
     if all(unit_bits(layer.weights).max() <= MAX_WEIGHT_BITS for layer in scalings):
-        return network
+        return with_table_formats(network)
     carried = _Carrier(network)
-    layers = tuple(carried.layers)
-    grids = lower(replace(network, layers=layers)).grids
+    layers, grids = carried.layers, carried.grids
     exact = (
         _thresholded(carried.real[layer.name], grids[layer.inputs[0]]) or layer
         if layer.name in carried.real
@@ -82,10 +83,14 @@ class _Carrier:
         self.layers: list[Layer] = []
         self.real: dict[str, Conv] = {}
         """The scalings ahead of quantizers, as they were before their multipliers were rounded."""
-        self._network, self._names = network, set(network.shapes)
+        self.grids = {INPUT: input_grid(network)}
+        self._names = set(network.shapes)
         pending = {INPUT: _exact(INPUT, network.input_shape[2])}
         for layer in network.layers:
             total = self._total(layer, [pending[name] for name in layer.inputs])
+            if isinstance(layer, Table):  # It has been activated and rounded.
+                pending[layer.name] = total
+                continue
             activation = compose(total.activation, layer.activation)
             if activation is None:
                 total, activation = self._settled(total), layer.activation
@@ -106,8 +111,16 @@ class _Carrier:
                 return x if len(inputs) == 1 else self._add(layer, inputs)
             case ResponseNorm():  # `lower` refuses it by name.
                 return replace(x, source=self._emit(layer, x.source))
-            case Concat() | Product() | Table():
-                raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
+            case Concat():
+                return self._concat(layer, inputs)
+            case Product():
+                a, b = (
+                    self._settled(x) if x.activation != LINEAR or x.offset.any() else x
+                    for x in inputs
+                )
+                return _Pending(self._emit(layer, a.source, b.source), a.scale * b.scale, a.offset)
+            case Table():
+                return self._table(layer, x)
         assert_never(layer)
 
     def _affine(self, layer: Conv, x: _Pending) -> _Pending:
@@ -133,9 +146,11 @@ class _Carrier:
         if pool.kind == "max":
             x = x if (x.scale >= 0).all() else self._settled(x)
             return replace(x, source=self._emit(pool, x.source))
-        if x.activation != LINEAR or (any(pool.window.pads) and x.offset.any()):
+        if x.activation != LINEAR or (
+            any(pool.window.pads) and pool.counts_padding and x.offset.any()
+        ):
             x = self._settled(x)
-        grid = lower(replace(self._network, layers=tuple(self.layers))).grids[x.source]
+        grid = self.grids[x.source]
         bits = max(grid.span.bits, 2) + _MEAN_BITS
         mean = Format(bits, grid.span.signed, grid.exponent - _MEAN_BITS, "even")
         return replace(x, source=self._emit(pool, x.source, output=mean))
@@ -146,6 +161,26 @@ class _Carrier:
         scale[scale == 0] = 1
         terms = (self._scaled(_Pending(x.source, x.scale / scale, 0 * scale)) for x in inputs)
         return _Pending(self._emit(add, *terms), scale, np.sum([x.offset for x in inputs], axis=0))
+
+    def _concat(self, concat: Concat, inputs: list[_Pending]) -> _Pending:
+        if len({x.activation for x in inputs}) > 1:
+            inputs = [x if x.activation == LINEAR else self._settled(x) for x in inputs]
+        scale, offset = np.concatenate([(x.scale, x.offset) for x in inputs], axis=1)
+        source = self._emit(concat, *(x.source for x in inputs))
+        return _Pending(source, scale, offset, inputs[0].activation)
+
+    def _table(self, table: Table, x: _Pending) -> _Pending:
+        """The table takes in a scaling that all channels share, and so rounds nothing twice."""
+        source, function = x.source, table.function
+        plain = isinstance(function, Formula) and (table.input_gains == 1).all()
+        if isinstance(function, Formula) and plain and not (np.ptp(x.scale) or np.ptp(x.offset)):
+            function = function.of(activated(scaling(x.scale[0], x.offset[0]), x.activation))
+        else:
+            source = self._scaled(x)
+        table = replace(table, inputs=(source,), function=function)
+        for layer in bounded(table, self.grids[source], self._unused(f"{table.name}_input")):
+            self._append(layer)
+        return _exact(table.name, len(x.scale))
 
     def _settled(self, x: _Pending) -> _Pending:
         """The same values with only a common gain still to come."""
@@ -172,12 +207,17 @@ class _Carrier:
             self.real[name] = real
         idle = (scale == 1).all() and not nearest.bias.any()
         ending = {"activation": nearest.activation, "output": output}
-        self.layers.append(Add(name=name, inputs=real.inputs, **ending) if idle else nearest)  # type: ignore[arg-type]
+        self._append(Add(name=name, inputs=real.inputs, **ending) if idle else nearest)  # type: ignore[arg-type]
         return name
 
     def _emit(self, layer: Layer, *inputs: str, output: Format | None = None) -> str:
-        self.layers.append(replace(layer, inputs=inputs, activation=LINEAR, output=output))
+        self._append(replace(layer, inputs=inputs, activation=LINEAR, output=output))
         return layer.name
+
+    def _append(self, layer: Layer) -> None:
+        inputs = tuple(self.grids[name] for name in layer.inputs)
+        self.grids[layer.name] = lower_layer(layer, inputs).tail.result
+        self.layers.append(layer)
 
     def _unused(self, stem: str) -> str:
         names = (f"{stem}{number or ''}" for number in range(len(self._names) + 1))

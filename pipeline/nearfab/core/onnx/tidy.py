@@ -4,7 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from nearfab.core.integer import IntegerLayer, IntegerPool, lower, unit_exponents
+from nearfab.core.integer import (
+    IntegerBorderAverage,
+    IntegerLayer,
+    IntegerPool,
+    IntegerTable,
+    lower,
+    unit_exponents,
+)
 from nearfab.core.network import Conv, Layer, Network
 from nearfab.core.onnx.fold import fold
 
@@ -45,6 +52,8 @@ def _with_short_biases(network: Network) -> Network:
 
 
 def _has_idle_format(step: IntegerLayer) -> bool:
+    if isinstance(step, IntegerBorderAverage | IntegerTable):
+        return False
     output, tail, activation = step.layer.output, step.tail, step.layer.activation
     divides = isinstance(step, IntegerPool) and step.multiplier > 1
     if output is None or tail.shift > 0 or divides or activation.ceiling is not None:

@@ -16,18 +16,22 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nearfab.core.errors import BadInput
+from nearfab.core.functions import SIGMOID, Formula, Lookup
 from nearfab.core.network import (
     INPUT,
     LINEAR,
     RELU,
     Activation,
     Add,
+    Concat,
     Conv,
     Format,
     Layer,
     Network,
     Pool,
+    Product,
     Shape,
+    Table,
     Window,
     format_shape,
 )
@@ -61,7 +65,9 @@ class View:
     cause: str = ""
     """Which layer left that scaling, and the way out if no dense layer follows."""
     ranked: bool = False
-    """A softmax or sigmoid has been dropped, so only the order of the values is still right."""
+    """A softmax has been dropped, so only the order of the values is still right."""
+    ahead_of_sigmoid: str | None = None
+    """If these values are a sigmoid's, rounded or not, the layer that it was applied to."""
 
     def moved(self, index: Index) -> "View":
         return replace(self, index=index)
@@ -122,8 +128,12 @@ class Tracer:
         layer = self._add(Conv(**self._named(view), weights=weights, bias=np.zeros(columns))).layer
         return View(layer, self.pixels(layer).index.reshape(view.index.shape))
 
-    def network(self, logits: View, input_format: Format | None) -> Network:
+    def network(
+        self, logits: View, input_format: Format | None, keeps_sigmoid: bool = False
+    ) -> Network:
         """Ends with a layer whose map, flattened, is in the order of `logits`."""
+        if logits.ahead_of_sigmoid and not keeps_sigmoid:
+            logits = View(logits.ahead_of_sigmoid, logits.index)
         view = replace(logits, index=logits.index.reshape(1, -1), ranked=False)
         in_order = np.array_equal(view.index.ravel(), self.pixels(view.layer).index.ravel())
         self.name = "logits"
@@ -154,11 +164,21 @@ class Tracer:
         )
         return self._turn(self._add(conv), turned)
 
-    def pool(self, view: View, kind: Literal["max", "average"], window: Window) -> View:
+    def pool(
+        self,
+        view: View,
+        kind: Literal["max", "average"],
+        window: Window,
+        counts_padding: bool = True,
+    ) -> View:
+        """`counts_padding` is about the window's own. Explicit zeros always count."""
         if kind == "max" and not view.index.all():
             view = self._zero_bordered(view, window)
+        elif not counts_padding:
+            view = self.with_padding(view)
         window, channels, turned = self._place(view, window)
-        result = self._turn(self._add(Pool(**self._named(view), kind=kind, window=window)), turned)
+        pool = Pool(**self._named(view), kind=kind, window=window, counts_padding=counts_padding)
+        result = self._turn(self._add(pool), turned)
         return result.moved(result.index[:, channels])
 
     def reduce(self, view: View, kind: Literal["max", "average"], axes: Iterable[int]) -> View:
@@ -231,15 +251,32 @@ class Tracer:
                 [view.scaling[0] * scaling[0], view.scaling[1] * scaling[0] + scaling[1]]
             )
         cause = view.cause or f"{self.name!r}, which {cause}"
-        return replace(view, index=index, scaling=scaling, cause=cause)
+        return View(view.layer, index, scaling, cause, view.ranked)
 
     def activate(self, view: View, activation: Activation) -> View:
         return self._each(view, Add, activation=activation)
+
+    def apply(self, view: View, function: Formula) -> View:
+        """The same function of each value."""
+        if function(np.zeros(1))[0] != 0:
+            view = self.with_padding(view)
+        result = self._table(view, function)
+        return replace(result, ahead_of_sigmoid=view.layer) if function == SIGMOID else result
+
+    def look_up(self, view: View, lookup: Lookup) -> View:
+        """`view` has its channels first."""
+        return self._table(self._as_planes(view), lookup)
+
+    def _table(self, view: View, function: Formula | Lookup) -> View:
+        name, channels = self._named(view)["name"], self._shapes[view.layer][2]
+        return self._add(Table.plain(name, view.layer, function, channels)).moved(view.index)
 
     def clip(self, view: View, low: float, high: float) -> View:
         ceiling = None if high >= np.finfo(np.float32).max else high
         if low <= np.finfo(np.float32).min and high > 0:
             return self.activate(view, Activation(1.0, ceiling))
+        if low <= np.finfo(np.float32).min < high:
+            return self.scale(self.activate(self.scale(view, -1.0, high), RELU), -1.0, high)
         if not -np.inf < low < high:
             raise Unsupported(f"clips to {low:g}..{high:g}: use ReLU or ReLU6")
         if low == 0:
@@ -271,12 +308,62 @@ class Tracer:
         inputs = tuple(view.layer for view in views)
         return self._add(Add(name=self._named(first)["name"], inputs=inputs)).moved(first.index)
 
+    def multiply(self, first: View, second: View) -> View:
+        """Either may be broadcast: one value for each channel, or one for each pixel."""
+        first, second = sorted(map(self.with_padding, (first, second)), key=lambda v: -v.index.size)
+        self._named(second)
+        shape, other = self._shapes[first.layer], self._shapes[second.layer]
+        refuse_huge(math.prod(np.broadcast_shapes(first.index.shape, second.index.shape)))
+        index, factors = np.broadcast_arrays(first.index, second.index)
+        pixel, channel = np.divmod(index - 1, shape[2])
+        if other[2] == 1 < shape[2]:
+            spread = np.ones((1, 1, 1, shape[2]))
+            second = self.conv(self.planes(second.layer), spread, 0, Window((1, 1)))
+            other, factors = self._shapes[second.layer], (factors - 1) * shape[2] + channel + 1
+        wanted = pixel * shape[2] + channel if other == shape else channel
+        if other not in (shape, (1, 1, shape[2])) or not np.array_equal(factors - 1, wanted):
+            raise Unsupported(
+                "multiplies maps that differ in size or layout: give both the same shape, or one "
+                "of them a single value for each channel"
+            )
+        product = Product(name=self._named(first)["name"], inputs=(first.layer, second.layer))
+        return self._add(product).moved(index)
+
+    def concatenate(self, views: list[View], axis: int) -> View:
+        """Joins the maps' channels. Whatever reads the result checks that `axis` meant those."""
+        refuse_huge(sum(view.index.size for view in views))
+        views = [self.with_padding(view) for view in views]
+        if len({self._shapes[view.layer][:2] for view in views}) > 1:
+            if any(view.index.size > view.index.shape[-1] for view in views):
+                raise Unsupported("joins maps of different sizes: join them along their channels")
+            views = [self._as_vector(view) for view in views]
+        for view in views:
+            named = self._named(view)
+        counts = [self._shapes[view.layer][2] for view in views]
+        parts, start = [], 0
+        for view, count in zip(views, counts, strict=True):
+            pixel, channel = np.divmod(view.index - 1, count)
+            parts.append(pixel * sum(counts) + start + channel + 1)
+            start += count
+        concat = Concat(name=named["name"], inputs=tuple(view.layer for view in views))
+        return self._add(concat).moved(np.concatenate(parts, axis))
+
+    def _as_vector(self, view: View) -> View:
+        """The same flat tensor, held by a map of one pixel."""
+        if self._shapes[view.layer][:2] == (1, 1) and view.scaling is None:
+            return view
+        _limited((view.index.size, view.index.size, 1))
+        return self.dense(view, np.eye(view.index.size, dtype=np.float32))
+
     def across_channels(self, view: View, kind: Callable[..., Layer], **fields: Any) -> View:
         """A layer that keeps the shape of `view`, but mixes its second axis."""
+        return self._each(self._as_planes(view), kind, **fields)
+
+    def _as_planes(self, view: View) -> View:
         view = self.with_padding(view)
         if not np.array_equal(view.index, self.planes(view.layer).index):
             raise Unsupported(_SCRAMBLED)
-        return self._each(view, kind, **fields)
+        return view
 
     def _each(self, view: View, kind: Callable[..., Layer], **fields: Any) -> View:
         return self._add(kind(**self._named(view), **fields)).moved(view.index)
@@ -284,9 +371,7 @@ class Tracer:
     def _named(self, view: View) -> dict[str, Any]:
         """The name and input of a new layer. Names are identifiers, for C++ and Verilog."""
         if view.ranked:
-            raise Unsupported(
-                "follows a softmax or sigmoid, which can only end the model: use ReLU there"
-            )
+            raise Unsupported("follows a softmax, which can only end the model: remove that")
         if view.scaling is not None:
             raise Unsupported(f"is no dense layer, yet follows {view.cause}")
         stem = re.sub(r"[^A-Za-z0-9]+", "_", self.name)[-_NAME_LENGTH:].strip("_")
@@ -306,10 +391,12 @@ class Tracer:
         self.layers.append(layer)
         if is_affine(layer) and layer.inputs[0] in self._scaled_pixels:
             self._scaled_pixels.add(layer.name)
-        inherited = not isinstance(layer, Conv) and self._never_negative.issuperset(layer.inputs)
+        inherited = not isinstance(layer, Conv | Table) and self._never_negative.issuperset(
+            layer.inputs
+        )
         if inherited or layer.activation.slope == 0 or (layer.output and not layer.output.signed):
             self._never_negative.add(layer.name)
-        picks = isinstance(layer, Add) or (isinstance(layer, Pool) and layer.kind == "max")
+        picks = isinstance(layer, Add | Concat) or (isinstance(layer, Pool) and layer.kind == "max")
         if layer.output:
             self._exponents[layer.name] = layer.output.exponent
         elif (

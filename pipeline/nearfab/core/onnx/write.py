@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from nearfab.core.errors import BadInput
+from nearfab.core.integer import with_stored_tables
 from nearfab.core.network import (
     INPUT,
     Add,
@@ -29,6 +29,7 @@ from nearfab.core.network import (
     Window,
 )
 from nearfab.core.onnx.builder import GraphBuilder
+from nearfab.core.onnx.tables import write_table
 
 
 def write_onnx(network: Network, path: Path) -> None:
@@ -37,10 +38,12 @@ def write_onnx(network: Network, path: Path) -> None:
 
 def to_onnx(network: Network, batch: int = 1) -> onnx.ModelProto:
     """`batch` is the number of images that a quantized model takes."""
-    return _Writer(network, "batch" if network.input_format is None else batch).model()
+    if network.input_format is None:
+        return _Writer(network, "batch").model()
+    return _Writer(with_stored_tables(network), batch).model()
 
 
-def window_attributes(window: Window) -> dict[str, tuple[int, ...]]:
+def window_attributes(window: Window) -> dict[str, Any]:
     return {"kernel_shape": window.kernel, "strides": window.stride, "pads": window.pads}
 
 
@@ -87,9 +90,14 @@ class _Writer:
                 window = window_attributes(layer.window)
                 return graph.node("MaxPool", name, [self._planes(source)], dims, **window)
             case Pool():
-                window = window_attributes(layer.window)
+                window, counted = window_attributes(layer.window), int(not layer.skips_padding)
                 return graph.node(
-                    "AveragePool", name, [self._planes(source)], dims, count_include_pad=1, **window
+                    "AveragePool",
+                    name,
+                    [self._planes(source)],
+                    dims,
+                    count_include_pad=counted,
+                    **window,
                 )
             case ResponseNorm():
                 scaling: dict[str, Any] = {
@@ -99,8 +107,13 @@ class _Writer:
             case Add():
                 terms = map(self._planes, layer.inputs)
                 return reduce(lambda total, term: graph.node("Add", name, [total, term]), terms)
-            case Concat() | Product() | Table():
-                raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
+            case Concat():
+                parts = [self._planes(each) for each in layer.inputs]
+                return graph.node("Concat", name, parts, dims, axis=1)
+            case Product():
+                return graph.node("Mul", name, [self._planes(each) for each in layer.inputs])
+            case Table():
+                return write_table(graph, layer, self._planes(source))
         assert_never(layer)
 
     def _parameter(self, name: str, values: NDArray[np.floating]) -> str:

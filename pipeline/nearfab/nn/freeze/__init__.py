@@ -17,7 +17,7 @@ from nearfab.nn.freeze.rules import RULES, Step, convert, kind_of, unsupported
 CONTAINERS = ("Functional", "Model", "Sequential")
 
 
-def to_network(model: Any, shape: Shape | None = None) -> Network:
+def to_network(model: Any, shape: Shape | None = None, keeps_sigmoid: bool = False) -> Network:
     """The model's inference, less a final softmax or sigmoid, with scalings folded away.
 
     `shape` is that of the images, for a model that takes them flat or with no channel axis.
@@ -32,7 +32,7 @@ def to_network(model: Any, shape: Shape | None = None) -> Network:
         tracer = Tracer(_image_shape(taken, shape))
         image = tracer.pixels()
         (result,) = _run(model, [image.moved(image.index.reshape(1, *taken))], tracer)
-        traced = tracer.network(result, None)
+        traced = tracer.network(result, None, keeps_sigmoid)
     return finished(traced)
 
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from nearfab.core import functions
 from nearfab.core.errors import BadInput
-from nearfab.core.network import LINEAR, Activation, ResponseNorm
+from nearfab.core.functions import Formula, X
+from nearfab.core.network import LINEAR, RELU, Activation, ResponseNorm
 from nearfab.core.onnx.call import Call
-from nearfab.core.onnx.importer import blamed
+from nearfab.core.onnx.importer import USUAL_ADVICE, blamed
 from nearfab.core.onnx.operators import OPERATORS
 from nearfab.core.onnx.tracer import Tracer, Unsupported, View, refuse_huge
-from nearfab.core.recipe import ACTIVATIONS
 
 _KERAS_2_OPERATIONS = {
     "__operators__.add": "Add",
@@ -25,6 +26,11 @@ _KERAS_2_OPERATIONS = {
     "math.truediv": "TrueDivide",
     "nn.relu": "Relu",
     "nn.relu6": "Relu6",
+    "math.sigmoid": "Sigmoid",
+    "math.tanh": "Tanh",
+    "nn.silu": "Silu",
+    "math.maximum": "Maximum",
+    "math.minimum": "Minimum",
 }
 _ARITHMETIC = {
     "Add": "Sum",
@@ -33,9 +39,39 @@ _ARITHMETIC = {
     "Multiply": "Mul",
     "TrueDivide": "Div",
     "Divide": "Div",
+    "Maximum": "Max",
+    "Minimum": "Min",
 }
-_ENDINGS = {"softmax": "Softmax", "log_softmax": "LogSoftmax", "sigmoid": "Sigmoid"}
-_FUNCTIONS = ACTIVATIONS | {"leaky_relu": Activation(slope=0.2)}
+_ENDINGS = {"softmax": "Softmax", "log_softmax": "LogSoftmax"}
+_RECTIFIERS = {
+    "linear": LINEAR,
+    "relu": RELU,
+    "relu6": Activation(slope=0.0, ceiling=6.0),
+    "leaky_relu": Activation(slope=0.2),
+}
+_FUNCTIONS = {
+    "sigmoid": functions.SIGMOID,
+    "tanh": functions.TANH,
+    "silu": functions.SILU,
+    "swish": functions.SILU,
+    "hard_silu": functions.HARD_SWISH,
+    "gelu": functions.GELU,
+    "elu": functions.elu(),
+    "celu": functions.elu(),
+    "selu": functions.SELU,
+    "mish": functions.MISH,
+    "softplus": functions.SOFTPLUS,
+    "softsign": functions.SOFTSIGN,
+    "exponential": Formula("exp", (X,)),
+    "log_sigmoid": functions.SOFTPLUS.of(X * -1.0) * -1.0,
+    "tanh_shrink": X - functions.TANH,
+}
+_OPERATIONS = {
+    "HardSilu": "hard_silu",
+    "HardSigmoid": "hard_sigmoid",
+    **{kind: kind.lower() for kind in ("Relu", "Relu6", "Softmax", "Sigmoid", "Tanh", "Silu")},
+}
+"""Those of `keras.ops` that are an activation by another name."""
 
 
 @dataclass(frozen=True)
@@ -82,9 +118,7 @@ def operation_kind(symbol: str) -> str:
 
 
 def unsupported(name: str, kind: str) -> BadInput:
-    way_out = (
-        "Rebuild the model from conv, dense, pooling, batch norm, ReLU, add and rescaling layers."
-    )
+    way_out = f"Rebuild the model, and {USUAL_ADVICE}."
     if kind.startswith("Quantize"):
         way_out = "Convert it with tf.lite.TFLiteConverter, and give nearfab the .tflite file."
     elif kind[0] == "Q" and kind[1:2].isupper():
@@ -112,15 +146,24 @@ def _bias(layer: Any) -> np.ndarray | None:
 
 def _activated(step: Step, x: View, function: Any) -> View:
     """`function` is an Activation, a name, or what Keras keeps in a layer's `activation`."""
-    if callable(function) and kind_of(function) in RULES:
+    if not isinstance(function, Activation) and kind_of(function) in RULES:
         return convert(replace(step, layer=function, operands=[x]))
-    function = getattr(function, "__name__", function)
-    if function in _ENDINGS:
-        return step.onnx(_ENDINGS[function], x, axis=getattr(step.layer, "axis", -1))
-    activation = _FUNCTIONS.get(function, function)
+    name = getattr(function, "__name__", function)
+    if name in _ENDINGS:
+        return step.onnx(_ENDINGS[name], x, axis=getattr(step.layer, "axis", -1))
+    if name == "hard_sigmoid":  # Keras 3 changed its slope.
+        is_keras_2 = type(step.layer).__module__.startswith("tf_keras")
+        return step.onnx("HardSigmoid", x, alpha=0.2 if is_keras_2 else 1 / 6)
+    if name == "hard_tanh":
+        return step.tracer.clip(x, -1, 1)
+    if name in _FUNCTIONS:
+        if hasattr(step.layer, "use_bias"):  # The layer's own name is taken.
+            step.tracer.name = f"{step.layer.name}_{name}"
+        return step.tracer.apply(x, _FUNCTIONS[name])
+    activation = _RECTIFIERS.get(name, name)
     if not isinstance(activation, Activation):
-        known = ", ".join(_FUNCTIONS)
-        raise Unsupported(f"has the activation {function}; retrain with one of {known}")
+        known = ", ".join([*_RECTIFIERS, *_FUNCTIONS, "hard_sigmoid", "hard_tanh"])
+        raise Unsupported(f"has the activation {name}; retrain with one of {known}")
     return x if activation == LINEAR else step.tracer.activate(x, activation)
 
 
@@ -254,9 +297,25 @@ def _activation(step: Step, x: View) -> View:
     return _activated(step, x, step.layer.activation)
 
 
-@_rule("Relu", "Relu6", "Softmax", "Sigmoid")
+@_rule(*_OPERATIONS)
 def _named_activation(step: Step, x: View) -> View:
-    return _activated(step, x, kind_of(step.layer).lower())
+    return _activated(step, x, _OPERATIONS[kind_of(step.layer)])
+
+
+@_rule("ELU", "Elu")
+def _elu(step: Step, x: View) -> View:
+    return step.onnx("Elu", x, alpha=float(step.layer.alpha))
+
+
+@_rule("Gelu")
+def _gelu(step: Step, x: View) -> View:
+    return step.onnx("Gelu", x, approximate="tanh" if step.layer.approximate else "none")
+
+
+@_rule("Concatenate")
+def _concatenate(step: Step, x: View) -> View:
+    parts = [step.by_channel(each) if isinstance(each, View) else each for each in step.operands]
+    return step.onnx("Concat", *parts, axis=step.layer.axis)
 
 
 @_rule("ReLU", "LeakyReLU")

@@ -26,6 +26,14 @@ _SAME_IN_ONNX = {
     "MAXIMUM": "Max",
     "PRELU": "PRelu",
     "LOGISTIC": "Sigmoid",
+    "TANH": "Tanh",
+    "HARD_SWISH": "HardSwish",
+    "ELU": "Elu",
+    "EXP": "Exp",
+    "LOG": "Log",
+    "ABS": "Abs",
+    "SQRT": "Sqrt",
+    "POW": "Pow",
     "LOG_SOFTMAX": "LogSoftmax",
 }
 _CLIPS = {"RELU": (0, np.inf), "RELU_N1_TO_1": (-1, 1), "RELU6": (0, 6), "RELU_0_TO_1": (0, 1)}
@@ -42,12 +50,15 @@ def from_tflite(
     scale: Any = 1.0,
     offset: Any = 0.0,
     quantizers: Quantizers = "ignore",
+    keeps_sigmoid: bool = False,
 ) -> Network:
     """The arguments are those of `from_onnx`. An integer input stands for its real values."""
     dims = model.input.shape[1:]
     if not all(model.input.shape):
         raise Unsupported("has an input with no values: convert it again")
-    return import_network(partial(_walk, model), dims, shape, scale, offset, quantizers)
+    return import_network(
+        partial(_walk, model), dims, shape, scale, offset, quantizers, keeps_sigmoid
+    )
 
 
 def _walk(model: Model, tracer: Tracer, image: View) -> View:
@@ -149,6 +160,14 @@ class _Reader:
             case "MEAN" | "REDUCE_MAX":
                 operator = "ReduceMean" if kind == "MEAN" else "ReduceMax"
                 return call(operator, view, inputs[1].ravel())
+            case "CONCATENATION":
+                return call("Concat", axis=options.axis)
+            case "GELU":
+                return call(
+                    "Gelu", approximate="tanh" if options and options.approximate else "none"
+                )
+            case "SQUARE":
+                return call("Mul", view, view)
             case "LEAKY_RELU":
                 return call("LeakyRelu", alpha=options.alpha)
             case "SOFTMAX":
@@ -167,8 +186,7 @@ class _Reader:
                 return self.tracer.clip(view, *_CLIPS[kind])
             case _ if kind in _SAME_IN_ONNX:
                 return call(_SAME_IN_ONNX[kind])
-        advice = "join branches with an Add" if kind == "CONCATENATION" else USUAL_ADVICE
-        raise Unsupported(f"has no counterpart in hardware: {advice}")
+        raise Unsupported(f"has no counterpart in hardware: {USUAL_ADVICE}")
 
 
 def _swapped(steps: NDArray | None) -> NDArray | None:
