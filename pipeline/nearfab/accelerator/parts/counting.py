@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from functools import cached_property
 
-from amaranth.hdl import Cat, Const, Module, Mux, Signal, Value
+from amaranth.hdl import Cat, Const, Module, Mux, Signal, Value, signed
 
-from nearfab.accelerator.parts.arithmetic import shape_of
+from nearfab.accelerator.parts.arithmetic import resized, shape_of
 from nearfab.core.integer import Span
 
 
@@ -18,6 +18,23 @@ def look_up(index: Value, values: Collection[int]) -> Value:
     )
     bits = Cat(column.bit_select(index, 1) for column in columns)
     return bits.as_signed() if shape.signed else bits
+
+
+def one_ahead(m: Module, advance: Value) -> Value:
+    """`advance`, and once more straight after a reset: what follows it is ready before its turn."""
+    fresh = Signal(init=1)
+    m.d.sync += fresh.eq(0)
+    return advance | fresh
+
+
+def balance(m: Module, span: Span, start: int, income: Value, spends: Value) -> Signal:
+    """A count that gains `income` + 1 in each cycle, and loses one with `spends`.
+
+    Written so, it is one adder, whose carry input takes the spending.
+    """
+    count = Signal(signed(span.signed_bits), init=start)
+    m.d.sync += count.eq((Cat(1, count) + Cat(~spends, resized(income, len(count))))[1:])
+    return count
 
 
 class Loop:

@@ -25,6 +25,7 @@ from nearfab.accelerator.streaming.nodes import (
     Node,
     Outlet,
     PoolSlide,
+    PoolTiles,
     Queue,
     Scale,
     Slide,
@@ -114,12 +115,16 @@ def _logic(node: Node) -> Logic:
         case Buffer():
             return _buffer(node)
         case Queue():
-            return adder(levels(node.store.depth) + 1) * 4
+            return adder(levels(node.store.depth) + 1) * 3 + Logic(5)
         case PoolSlide():
             width = node.gives.span.bits
             step = adder(width) if node.summing else adder(width) + Logic(2 * width)
             steps = node.kernel - 1 if node.overlaps else 1
             return _counter(node.length) + _counter(node.words) + Logic(5) + step * steps * lanes
+        case PoolTiles():
+            width, loops = node.gives.span.bits, (node.words, node.columns, *node.kernel)
+            step = adder(width) + Logic(width * (1 if node.summing else 2))
+            return sum(map(_counter, loops), Logic(6, levels(node.store.depth))) + step * lanes
         case Slide():
             return _counter(node.length) + _counter(node.words) + Logic(3)
         case Divide():
@@ -170,7 +175,7 @@ def _buffer(buffer: Buffer) -> Logic:
         *(buffer.words // buffer.blocks, buffer.blocks, buffer.repeats),
     )
     address = levels(buffer.store.depth)
-    pointers = adder(address + 1) * 4 + Logic(2.5 * address + 16) + adder(5)
+    pointers = adder(address + 1) * 3 + Logic(2 * address + 16) + adder(8)
     padding = Logic(buffer.takes.bits + 10) * (buffer.pads_axis(0) or buffer.pads_axis(1))
     return sum(map(_counter, loops), pointers + padding)
 
@@ -179,7 +184,9 @@ def _multiply(node: Multiply) -> Logic:
     conv = node.conv
     sums, totals = conv.sums.signed_bits, conv.tail.total.bits
     products = _constant_products(node) if node.unrolled else _products(node, node.dsps, node.pairs)
-    inputs = Logic(registers=node.takes.bits * node.rom_latency + 2 * node.sum_latency)
+    inputs = Logic(
+        registers=node.takes.bits * max(node.rom_latency, node.unrolled) + 2 * node.sum_latency
+    )
     counters = _counter(node.steps) + _counter(node.weight_store.depth)
     counters += _counter(node.bias_store.depth) * 2
     accumulate = adder(sums) * (node.steps > 1)

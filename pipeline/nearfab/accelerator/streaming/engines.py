@@ -22,6 +22,7 @@ from nearfab.accelerator.streaming.nodes import (
     Multiply,
     Node,
     PoolSlide,
+    PoolTiles,
     Queue,
     Scale,
     Slide,
@@ -186,9 +187,7 @@ class Workload:
         summing = step.layer.kind == "average"
         fill = 0 if summing else chain.word.span.low
         chain.pad(self._window, self.positions, [True, True], fill)
-        # Along the rows first, which shortens the lines that the second pass keeps.
-        for axis in (1, 0):
-            chain.slide(self._window, axis, self.positions, summing)
+        chain.pool(self._window, self.positions, summing)
         if isinstance(step, IntegerBorderAverage):
             areas = self._window.areas(*self.sizes[0])[: self.positions[0], : self.positions[1]]
             multipliers = np.vectorize(step.multiplier)(areas)
@@ -266,6 +265,19 @@ class _Chain:
             )
             self.add(Buffer(self.word, self.size, self.words, border, (rows, columns), fill=fill))
             self.size = (rows, columns)
+
+    def pool(self, window: Window, positions: Pair, summing: bool) -> None:
+        sides = zip(window.kernel, window.stride, positions, self.size, strict=True)
+        if self.words > 1 and all(
+            kernel > 1 and kernel * count == length and (stride == kernel or count == 1)
+            for kernel, stride, count, length in sides
+        ):
+            self.add(PoolTiles(self.word, window.kernel, positions[1], self.words, summing))
+            self.size = positions
+        else:
+            # Along the rows first, which shortens the lines that the second pass keeps.
+            for axis in (1, 0):
+                self.slide(window, axis, positions, summing)
 
     def crop(self, size: Pair) -> _Chain:
         for axis in (0, 1):

@@ -233,6 +233,31 @@ class PoolSlide(Slide):
 
 
 @dataclass(eq=False)
+class PoolTiles(Node):
+    """A pool whose windows tile the map. It keeps one running result for each word of a row."""
+
+    kernel: Pair
+    columns: int
+    """Of the result."""
+    words: int
+    """In a pixel: at least two, so that a result is written before it is read again."""
+    summing: bool
+
+    @property
+    def gives(self) -> Word:
+        area = math.prod(self.kernel)
+        return Word(self.takes.span * (area if self.summing else 1), self.takes.lanes)
+
+    @cached_property
+    def store(self) -> Store:
+        return Store(self.gives.bits, (self.columns - 1 << levels(self.words)) + self.words)
+
+    @property
+    def stores(self) -> list[Store]:
+        return [self.store]
+
+
+@dataclass(eq=False)
 class Multiply(Node):
     """Multiplies each word by its weights for `outputs` units at once, and sums `steps` words.
 
@@ -359,11 +384,16 @@ class Multiply(Node):
 
     @property
     def rom_latency(self) -> int:
-        return self.fabric.rom_latency + bool(self.bank_depth)
+        """Where registers cost logic, the weights are read ahead, and values need not wait."""
+        return 0 if self.reads_ahead else self.fabric.rom_latency + bool(self.bank_depth)
+
+    @property
+    def reads_ahead(self) -> bool:
+        return self.fabric.registers_take_luts and self.fabric.rom_latency == 1
 
     @property
     def latency(self) -> int:
-        return self.rom_latency + self.sum_latency + self.outputs // self.lanes + 3
+        return max(self.rom_latency, 1) + self.sum_latency + self.outputs // self.lanes + 3
 
     @property
     def cycles(self) -> int:

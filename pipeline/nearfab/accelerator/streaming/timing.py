@@ -13,7 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.accelerator.streaming.engines import Engine
-from nearfab.accelerator.streaming.nodes import Buffer, Multiply, Node, Outlet, Queue, Reader, Slide
+from nearfab.accelerator.streaming.nodes import (
+    Buffer,
+    Multiply,
+    Node,
+    Outlet,
+    PoolTiles,
+    Queue,
+    Reader,
+    Slide,
+)
 from nearfab.core.network import INPUT, Pair
 
 Times = NDArray[np.float64]
@@ -82,6 +91,8 @@ class _Schedule:
                     traffic = self._buffer(node, traffic)
                 case Slide():
                     traffic = traffic.after(node, times.take(node.ends, node.axis))
+                case PoolTiles(kernel=(high, wide)):
+                    traffic = traffic.after(node, times[high - 1 :: high, wide - 1 :: wide])
                 case Multiply():
                     ends = times if node.positions > 1 else times[-1:, -1:]
                     burst = node.outputs // node.lanes
@@ -135,4 +146,4 @@ class _Schedule:
         gone = frames * frame_words + released[np.searchsorted(ends - ends[0], phase, "right") - 1]
         come = np.arange(1, arrivals.size + 1) * frame_words / arrivals.size
         queue.limit = max(int(np.ceil((come - gone).max())), 1)
-        queue.slack = traffic.words_in(round_trip) + 1
+        queue.slack = traffic.words_in(round_trip + 1)

@@ -8,11 +8,12 @@ import numpy as np
 from amaranth.hdl import Cat, Const, Module, Mux, Signal, Value
 from amaranth.lib.wiring import In, Out
 
-from nearfab.accelerator.parts.arithmetic import delay, delay_valid, levels, register, shape_of
-from nearfab.accelerator.parts.counting import Loop, look_up
+from nearfab.accelerator.parts.arithmetic import delay, delay_valid, register, shape_of
+from nearfab.accelerator.parts.counting import Loop, balance, look_up
 from nearfab.accelerator.streaming.nodes import Buffer
 from nearfab.accelerator.streaming.rtl.flow import Piece
-from nearfab.accelerator.streaming.rtl.stores import has_room, ram
+from nearfab.accelerator.streaming.rtl.stores import ram
+from nearfab.core.integer import Span
 from nearfab.toolchain.families.fabric import Fabric
 
 
@@ -22,6 +23,14 @@ class _Level:
 
     loop: Loop
     stride: int
+
+
+def _income(m: Module, when: Value, amount_less_one: Value) -> Signal:
+    """For a `balance`, a cycle later."""
+    chosen = Mux(when, amount_less_one, -1)
+    income = Signal(chosen.shape(), init=-1)
+    m.d.sync += income.eq(chosen)
+    return income
 
 
 class WindowBuffer(Piece[Buffer]):
@@ -39,19 +48,10 @@ class WindowBuffer(Piece[Buffer]):
         walk = self._walk(m, step)
         _, kernel_x, kernel_y, _, _, x, y = (level.loop for level in walk)
 
-        # Pixels that no window reads are released before they arrive, which raises the allowance.
-        last_pixels = node.last_read(0) * node.size[1] + node.last_read(1)[-1]
-        early = int((node.rows_released * node.size[1] - last_pixels - 1).max(initial=0))
-        written = Signal(levels(store.depth + early * node.words) + 1)
-        allowed = Signal.like(written, init=node.limit)
+        written = Signal(range(store.depth))
         with m.If(self.i.valid):
             m.d.sync += written.eq(written + 1)
-        freed = np.diff(node.rows_released, prepend=0) * node.row_words
-        released = register(m, look_up(y.count, freed))
-        with m.If(delay_valid(m, x.wraps, 1)):
-            m.d.sync += allowed.eq(allowed + released)
-        m.d.comb += self.room.eq(has_room(m, written, allowed))
-        m.d.comb += waiting.eq(self._lacks_window(m, x.advance))
+        m.d.comb += [self.room.eq(self._has_room(m, x, y)), waiting.eq(self._waits(m, x.advance))]
 
         port = ram(m, store, self._fabric, store.depth, written, self.i.data, self.i.valid)
         stepped = delay_valid(m, step, 1)
@@ -82,7 +82,17 @@ class WindowBuffer(Piece[Buffer]):
             step = walk[-1].loop.wraps
         return walk
 
-    def _lacks_window(self, m: Module, window_ends: Value) -> Value:
+    def _has_room(self, m: Module, x: Loop, y: Loop) -> Value:
+        node = self.node
+        # Pixels that no window reads are released before they arrive, which raises the allowance.
+        last_pixels = node.last_read(0) * node.size[1] + node.last_read(1)[-1]
+        early = int((node.rows_released * node.size[1] - last_pixels - 1).max(initial=0))
+        span = Span(node.limit - node.store.depth, node.limit + early * node.words)
+        freed = np.diff(node.rows_released, prepend=0) * node.row_words
+        income = _income(m, x.wraps, look_up(y.count, freed - 1))
+        return ~balance(m, span, node.limit, income, self.i.valid)[-1]
+
+    def _waits(self, m: Module, window_ends: Value) -> Value:
         """Counts the windows whose pixels are in, and which have not been read to their end."""
         node = self.node
         column = Loop(m, node.size[1], Loop(m, node.words, self.i.valid).wraps)
@@ -91,20 +101,15 @@ class WindowBuffer(Piece[Buffer]):
             np.bincount(node.last_read(axis), minlength=node.size[axis]) for axis in (0, 1)
         )
         # One output row keeps pace with an input row. Any further ones come with its last pixel.
-        in_row = look_up(column.count, columns) & row.track(rows > 0).replicate(
-            levels(int(columns.max()) + 1)
-        )
-        at_end = row.track(np.where(rows > 0, (rows - 1) * node.positions[1] + columns[-1], 0))
-        gained = Signal(max(len(in_row), len(at_end)))
-        m.d.sync += gained.eq(Mux(column.advance, Mux(column.last, at_end, in_row), 0))
+        at_end = look_up(row.count, (rows - 1).clip(min=0) * node.positions[1] + columns[-1] - 1)
+        gained = Mux(column.last, at_end, look_up(column.count, columns - 1))
+        income = _income(m, column.advance & row.track(rows > 0), gained)
 
         held = node.store.depth // node.row_words + 2
         arrived = np.resize(rows, len(rows) + held).cumsum()
         most = int((arrived[held:] - arrived[:-held]).max() + rows.max()) * node.positions[1]
         # One less than the count, so that its sign is the answer.
-        spare = Signal(range(-1, most), init=-1)
-        m.d.sync += spare.eq(spare + gained - window_ends)
-        return spare[-1]
+        return balance(m, Span(-1, most - 1), -1, income, window_ends)[-1]
 
     def _address(self, m: Module, walk: list[_Level], stepped: Value) -> Signal:
         """A cycle after each step. The outermost loop that moves decides how far it jumps."""

@@ -22,7 +22,7 @@ from nearfab.accelerator.streaming.rtl.readers import (
     QueueReader,
     Scaler,
 )
-from nearfab.accelerator.streaming.rtl.sliding_window import Gatherer, Slider
+from nearfab.accelerator.streaming.rtl.sliding_window import Gatherer, Slider, TilePooler
 from nearfab.accelerator.streaming.rtl.stores import WordQueue
 from nearfab.core.integer import Span
 from nearfab.core.network import INPUT
@@ -40,6 +40,8 @@ def component(node: nodes.Node, fabric: Fabric) -> wiring.Component:
             return WordQueue(node, fabric)
         case nodes.Slide():
             return Slider(node, fabric)
+        case nodes.PoolTiles():
+            return TilePooler(node, fabric)
         case nodes.Multiply():
             return Multiplier(node)
         case nodes.Divide():

@@ -12,10 +12,11 @@ from nearfab.accelerator.parts.arithmetic import (
     shape_of,
 )
 from nearfab.accelerator.parts.counting import Loop
+from nearfab.accelerator.parts.dsps import within
 from nearfab.accelerator.streaming.nodes import Multiply
 from nearfab.accelerator.streaming.rtl import products
 from nearfab.accelerator.streaming.rtl.flow import Piece, lanes_of
-from nearfab.accelerator.streaming.rtl.stores import banked_table, table
+from nearfab.accelerator.streaming.rtl.stores import banked_table, ready_table, table
 from nearfab.core.integer import Integers, Span
 
 
@@ -63,6 +64,8 @@ class Multiplier(Piece[Multiply]):
         """The weights for each word, `rom_latency` cycles after it."""
         node = self.node
         contents = node.weight_store, rows, node.weight_bits, self.i.valid
+        if node.reads_ahead:
+            return ready_table(m, *contents)
         if node.bank_depth:
             return banked_table(m, *contents, node.bank_depth)
         return delay(m, table(m, *contents), node.rom_latency - 1)
@@ -108,13 +111,17 @@ class Multiplier(Piece[Multiply]):
     def _add_bias(self, m: Module, sums: list[Value], valid: Value, bias: Integers) -> None:
         node, span = self.node, self.node.gives.span
         bits = min(Span.around(bias).signed_bits, span.bits)
-        biases = table(m, node.bias_store, bias.reshape(-1, node.lanes), bits, valid)
+        # With one shift for all units there is no choice to make, and so no cycle to wait.
+        wait = int(not node.reads_ahead or node.conv.distinct_shifts > 1)
+        read = table if wait else ready_table
+        biases = read(m, node.bias_store, bias.reshape(-1, node.lanes), bits, valid)
         word = Loop(m, node.bias_store.depth, valid)
         totals = []
         for lane, shifts in enumerate(node.conv.shifts.reshape(-1, node.lanes).T):
             shifted, *others = (sums[lane].shift_left(int(shift)) for shift in np.unique(shifts))
             for shift, other in zip(np.unique(shifts)[1:], others, strict=True):
                 shifted = Mux(word.track(shifts == shift), other, shifted)
-            total = register(m, shifted, span) + biases.word_select(lane, bits).as_signed()
-            totals.append(register(m, total, span))
-        m.d.comb += [self.o.data.eq(Cat(totals)), self.o.valid.eq(delay_valid(m, valid, 2))]
+            held = delay(m, within(m, shifted, span), wait)
+            totals.append(register(m, held + biases.word_select(lane, bits).as_signed(), span))
+        valid = delay_valid(m, valid, wait + 1)
+        m.d.comb += [self.o.data.eq(Cat(totals)), self.o.valid.eq(valid)]

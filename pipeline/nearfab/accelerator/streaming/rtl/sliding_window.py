@@ -3,11 +3,18 @@
 import numpy as np
 from amaranth.hdl import Cat, Module, Mux, Signal, Value
 
-from nearfab.accelerator.parts.arithmetic import Term, add_up, delay_valid, levels, register
-from nearfab.accelerator.parts.counting import Loop
-from nearfab.accelerator.streaming.nodes import Gather, PoolSlide, Slide
+from nearfab.accelerator.parts.arithmetic import (
+    Term,
+    add_up,
+    delay_valid,
+    levels,
+    register,
+    resized,
+)
+from nearfab.accelerator.parts.counting import Loop, one_ahead
+from nearfab.accelerator.streaming.nodes import Gather, PoolSlide, PoolTiles, Slide
 from nearfab.accelerator.streaming.rtl.flow import Piece, lanes_of
-from nearfab.accelerator.streaming.rtl.stores import delay_line
+from nearfab.accelerator.streaming.rtl.stores import delay_line, ram
 from nearfab.toolchain.families.fabric import Fabric
 
 
@@ -73,14 +80,52 @@ class Slider(Piece[Slide]):
     def _pool_running(self, m: Module, node: PoolSlide, starts: Value) -> Value:
         running = Signal(node.gives.bits)
         so_far = delay_line(m, node.store, self._fabric, running, self.i.valid)
-        olds, results = (lanes_of(node.gives, word) for word in (so_far, running))
-        for new, old, result in zip(lanes_of(node.takes, self.i.data), olds, results, strict=True):
-            if node.summing:
-                m.d.comb += result.eq(Mux(starts, new, old + new))
-            else:
-                m.d.comb += result.eq(Mux(starts | (new > old), new, old))
+        m.d.comb += running.eq(_pooled(node, self.i.data, so_far, starts))
         # A line one word long is itself the register that holds the result.
         return so_far if node.words == 1 else register(m, running)
+
+
+class TilePooler(Piece[PoolTiles]):
+    def __init__(self, node: PoolTiles, fabric: Fabric) -> None:
+        self._fabric = fabric
+        super().__init__(node)
+
+    def elaborate(self, platform: None) -> Module:
+        m = Module()
+        node, store, valid = self.node, self.node.store, self.i.valid
+        # The counters run a word ahead, to fetch its running result in time.
+        early = one_ahead(m, valid)
+        word = Loop(m, node.words, early)
+        across = Loop(m, node.kernel[1], word.wraps)
+        column = Loop(m, node.columns, across.wraps)
+        down = Loop(m, node.kernel[0], column.wraps)
+        ahead, place = Cat(word.count, column.count), Signal(range(store.depth), reset_less=True)
+        starts, ends, running = Signal(), Signal(), Signal(store.width)
+        with m.If(early):
+            m.d.sync += [
+                place.eq(ahead),
+                starts.eq((across.count == 0) & (down.count == 0)),
+                ends.eq(across.last & down.last),
+            ]
+        port = ram(m, store, self._fabric, store.depth, place, running, valid)
+        m.d.comb += [
+            port.addr.eq(ahead),
+            port.en.eq(early),
+            running.eq(_pooled(node, self.i.data, port.data, starts)),
+            self.o.data.eq(register(m, running)),
+            self.o.valid.eq(delay_valid(m, valid & ends, 1)),
+        ]
+        return m
+
+
+def _pooled(node: PoolSlide | PoolTiles, word: Value, so_far: Value, starts: Value) -> Value:
+    """The running results, with this word taken in."""
+    pairs = zip(lanes_of(node.takes, word), lanes_of(node.gives, so_far), strict=True)
+    results = (
+        Mux(starts, new, old + new) if node.summing else Mux(starts | (new > old), new, old)
+        for new, old in pairs
+    )
+    return Cat(resized(result, node.gives.span.bits) for result in results)
 
 
 def _largest(first: Value, second: Value | None = None) -> Value:

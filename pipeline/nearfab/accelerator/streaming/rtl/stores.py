@@ -6,17 +6,23 @@ from amaranth.lib import stream, wiring
 from amaranth.lib.memory import Memory, ReadPort
 from amaranth.lib.wiring import In, Out
 
-from nearfab.accelerator.parts.arithmetic import delay, levels, register
-from nearfab.accelerator.parts.counting import Loop
+from nearfab.accelerator.parts.arithmetic import delay, delay_valid, levels, register
+from nearfab.accelerator.parts.counting import Loop, balance, one_ahead
 from nearfab.accelerator.streaming.nodes import Queue, Store
 from nearfab.accelerator.streaming.rtl.flow import flow
-from nearfab.core.integer import Integers
+from nearfab.core.integer import Integers, Span
 from nearfab.toolchain.families.fabric import Fabric
 
 
 def table(m: Module, store: Store, rows: Integers, bits: int, advance: Value) -> Value:
     """A cycle after each `advance`, the next of `rows`: values of `bits` bits, side by side."""
     return rom(m, store, rows, bits, Loop(m, len(rows), advance).count)
+
+
+def ready_table(m: Module, store: Store, rows: Integers, bits: int, advance: Value) -> Value:
+    """The same in the very cycle of `advance`, so that nothing has to wait for it in a register."""
+    early = one_ahead(m, advance)
+    return rom(m, store, rows, bits, Loop(m, len(rows), early).count, early)
 
 
 def banked_table(
@@ -33,7 +39,9 @@ def banked_table(
     return register(m, choices[delay(m, count[low:], 2)].as_value())
 
 
-def rom(m: Module, store: Store, rows: Integers, bits: int, address: Value) -> Value:
+def rom(
+    m: Module, store: Store, rows: Integers, bits: int, address: Value, enable: Value | int = 1
+) -> Value:
     """A cycle after each address, that row."""
     digits = (rows[..., None] >> np.arange(bits) & 1).astype(np.uint8).reshape(len(rows), -1)
     words = [int.from_bytes(row, "little") for row in np.packbits(digits, 1, bitorder="little")]
@@ -44,7 +52,7 @@ def rom(m: Module, store: Store, rows: Integers, bits: int, address: Value) -> V
         memory := Memory(shape=digits.shape[1], depth=len(words), init=words, attrs=style)
     )
     port = memory.read_port()
-    m.d.comb += port.addr.eq(address)
+    m.d.comb += [port.addr.eq(address), port.en.eq(enable)]
     return port.data
 
 
@@ -81,13 +89,6 @@ def delay_line(m: Module, store: Store, fabric: Fabric, word: Value, advance: Va
     return earlier
 
 
-def has_room(m: Module, written: Value, allowed: Value) -> Signal:
-    """Both counts wrap, so only their difference means anything."""
-    room = Signal()
-    m.d.sync += room.eq(~(allowed - written)[len(written) - 1])
-    return room
-
-
 class WordQueue(wiring.Component):
     def __init__(self, node: Queue, fabric: Fabric) -> None:
         self._unit, self._fabric = node, fabric
@@ -99,7 +100,6 @@ class WordQueue(wiring.Component):
         store = self._unit.store
         written = Signal(range(2 * store.depth))
         read = Signal.like(written)
-        allowed = Signal.like(written, init=self._unit.limit)
         port = ram(m, store, self._fabric, store.depth, written[:-1], self.i.data, self.i.valid)
         with m.If(self.i.valid):
             m.d.sync += written.eq(written + 1)
@@ -109,6 +109,10 @@ class WordQueue(wiring.Component):
         with m.If(free):
             m.d.sync += self.o.valid.eq(waiting)
             with m.If(waiting):
-                m.d.sync += [read.eq(read + 1), allowed.eq(allowed + 1)]
-        m.d.comb += self.room.eq(has_room(m, written, allowed))
+                m.d.sync += read.eq(read + 1)
+        limit, taken = self._unit.limit, delay_valid(m, free & waiting, 1)
+        spare = balance(
+            m, Span(limit - store.depth - 1, limit), limit, ~taken.as_signed(), self.i.valid
+        )
+        m.d.comb += self.room.eq(~spare[-1])
         return m
