@@ -15,7 +15,7 @@ struct CorePins {
     uint32_t *m_data;
     // Only where a weight store feeds the core: see store.cpp.
     ProgramStream resident, streamed;
-    uint32_t store_rst, store_verdict, store_identity;
+    uint32_t store_rst, store_verdict, store_identity, store_table_data, store_table_valid;
 };
 
 // Takes the inputs, makes a clock edge, and gives the outputs that follow it.

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <vector>
 
+#include "board.h"
 #include "memory_pins.h"
-#include "uart.h"
 
 enum Kind : uint32_t { INPUT, LUT, MULTIPLY, READ, REGISTER, WRITE, PROBE };
 
@@ -17,6 +17,7 @@ struct Node {
     Kind kind;
     uint32_t first_net;
     // INPUT: its width. MULTIPLY: the widths of a and b, and whether they are signed.
+    // REGISTER: whether it also takes its input before an edge of another clock.
     // READ: the memory's depth. WRITE: that, the width of the address, and the bits to write.
     uint32_t a, b, c, d;
     uint32_t first_port, end_port;  // WRITE: its memory's nodes, in `ports`.
@@ -29,8 +30,8 @@ static uint64_t extended(uint64_t word, uint32_t width, bool is_signed) {
 }
 
 struct GateBoard : Board {
-    // Nodes 0 and 1 are rx and locked, and the last is tx. With `memories`, nodes 2 and 3 are their
-    // data pins, and those before tx are the other fields of MemoryPins.
+    // The first nodes are the inputs of Pins, and then the memories' data pins. The last are the
+    // other fields of MemoryPins, and then the outputs of Pins.
     void *memories;
     MemoriesCycle memories_cycle;
     std::vector<Node> nodes;
@@ -60,14 +61,14 @@ struct GateBoard : Board {
         if (n.kind == LUT) {
             drive(n, n.value >> n.inputs & 1);
         } else if (n.kind == REGISTER) {
-            if (n.inputs != n.outputs) flipping.push_back(number);
+            if (n.inputs != n.outputs) flipping[n.a].push_back({number, 0});
         } else if (n.kind == MULTIPLY) {
             uint64_t product = extended(n.inputs, n.a, n.c) * extended(n.inputs >> n.a, n.b, n.c);
             drive(n, low_bits(product, n.d));
         } else if (n.kind == READ) {
             drive(n, n.inputs < n.a ? memory[n.value + n.inputs] : 0);
         } else if (n.kind == WRITE && n.inputs & 1) {
-            writing.push_back(n);
+            writing.push_back(number);
         }
     }
 
@@ -95,35 +96,62 @@ struct GateBoard : Board {
         }
     }
 
-    // The data pins lead only to input registers, so no register is evaluated twice in a cycle.
+    void drive_input(int number, uint32_t value) {
+        drive(nodes[number], low_bits(value, nodes[number].a));
+    }
+
     void run_memories() {
         constexpr size_t count = offsetof(MemoryPins, flash_data_in) / sizeof(uint32_t);
         uint32_t outputs[count];
-        for (size_t at = 0; at < count; at++) outputs[at] = nodes.end()[at - count - 1].inputs;
-        MemoryPins pins;
-        memcpy(&pins, outputs, sizeof outputs);
-        memories_cycle(memories, &pins);
-        drive(nodes[2], low_bits(pins.flash_data_in, nodes[2].a));
-        drive(nodes[3], low_bits(pins.sdram_data_in, nodes[3].a));
+        for (size_t at = 0; at < count; at++)
+            outputs[at] = nodes.end()[at - count - OUTPUT_PINS].inputs;
+        MemoryPins wires;
+        memcpy(&wires, outputs, sizeof outputs);
+        memories_cycle(memories, &wires);
+        drive_input(INPUT_PINS, wires.flash_data_in);
+        drive_input(INPUT_PINS + 1, wires.sdram_data_in);
         settle();
     }
 
-    bool cycle(bool rx, bool locked) override {
-        drive(nodes[0], rx);
-        drive(nodes[1], locked);
+    void exchange_pins() {
+        uint32_t words[INPUT_PINS + OUTPUT_PINS];
+        memcpy(words, &pins, sizeof words);
+        for (int at = 0; at < INPUT_PINS; at++) drive_input(at, words[at]);
         settle();
+        for (int at = 0; at < OUTPUT_PINS; at++)
+            words[INPUT_PINS + at] = nodes.end()[at - OUTPUT_PINS].inputs;
+        memcpy(&pins, words, sizeof words);
+    }
+
+    // Every register is read before any changes. One may be listed twice, or have settled back.
+    void flip(int first_list) {
+        for (int list = first_list; list < 2; list++)
+            for (auto &[number, value] : flipping[list]) value = nodes[number].inputs;
+        for (int list = first_list; list < 2; list++) {
+            for (auto [number, value] : flipping[list]) drive(nodes[number], value);
+            flipping[list].clear();
+        }
+    }
+
+    void cycle() override {
+        exchange_pins();
         if (memories) run_memories();
-        bool tx = nodes.back().inputs;
-        for (const Node &port : writing) write(port);
-        for (uint32_t node : flipping) drive(nodes[node], !nodes[node].outputs);
+        for (uint32_t number : writing)
+            if (nodes[number].inputs & 1) write(nodes[number]);
         writing.clear();
-        flipping.clear();
-        return tx;
+        flip(0);
+    }
+
+    void spi_edge() override {
+        settle();
+        flip(1);
+        exchange_pins();
     }
 
 private:
-    std::vector<uint32_t> flipping;
-    std::vector<Node> writing;
+    // Those of the design's clock, and those of every event.
+    std::vector<std::pair<uint32_t, uint64_t>> flipping[2];
+    std::vector<uint32_t> writing;
 };
 
 extern "C" Board *board_open(const Node *nodes, size_t node_count, const uint32_t *starts,

@@ -58,5 +58,8 @@ void store_cycle(StoredCore *s, CorePins *wires) {
     *store.sdram_data_i = s->pins.sdram_data_in;
 #endif
     wires->store_verdict = *store.verdict, wires->store_identity = *store.identity;
+#if TABLE
+    wires->store_table_data = *store.table_data, wires->store_table_valid = *store.table_valid;
+#endif
 }
 }

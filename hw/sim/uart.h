@@ -1,6 +1,5 @@
-// The host's serial port, as a simulated board sees it at its pins, and the calls that drive both.
+// The host's serial port, as a simulated board sees it at its pins.
 #pragma once
-#include <cstddef>
 #include <cstdint>
 #include <deque>
 
@@ -39,33 +38,3 @@ private:
     unsigned send_bits = 0, receive_bits = 0, receive_count = 0;
     double send_wait = 0, receive_wait = 0;
 };
-
-struct Board {
-    HostUart uart;
-    virtual ~Board() = default;
-    // One clock cycle. Returns the tx pin.
-    virtual bool cycle(bool rx, bool locked) = 0;
-};
-
-extern "C" {
-void board_set_rate(Board *board, double cycles_per_bit) {
-    board->uart.cycles_per_bit = cycles_per_bit;
-}
-
-void board_write(Board *board, const uint8_t *data, size_t size) {
-    board->uart.to_board.insert(board->uart.to_board.end(), data, data + size);
-}
-
-// Returns how many bytes board_read would give.
-size_t board_run(Board *board, uint64_t cycles, bool locked) {
-    while (cycles--) board->uart.sample(board->cycle(board->uart.drive(), locked));
-    return board->uart.from_board.size();
-}
-
-void board_read(Board *board, uint8_t *data) {
-    for (uint8_t byte : board->uart.from_board) *data++ = byte;
-    board->uart.from_board.clear();
-}
-
-void board_close(Board *board) { delete board; }
-}

@@ -159,8 +159,8 @@ class CameraPins(HeaderPins):
 
 
 class SpiPins(HeaderPins):
-    clock: Word
-    select: Word
+    sck: Word
+    cs: Word
     mosi: Word
     miso: Word
 

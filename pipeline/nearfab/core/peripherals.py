@@ -18,16 +18,16 @@ _ANSWER_ROOM = (450, 1)
 _SPI_ROOM = (0, 0)
 
 _INPUTS: tuple[str, ...] = ("camera_pclk", "camera_href", "camera_vsync", "camera_data")
-_INPUTS += ("spi_clock", "spi_select", "spi_mosi")
+_INPUTS += ("spi_sck", "spi_cs", "spi_mosi")
 _NOTES = {
     "camera_xclk": "XCLK, or MCLK",
     "camera_scl": "SIOC, or SCL",
     "camera_sda": "SIOD, or SDA. Open drain: add a 4.7 kOhm pull-up if the module has none",
     "camera_href": "HREF, or LVLD",
     "camera_vsync": "VSYNC, or FVLD",
-    "spi_clock": "SCK, in mode 0",
-    "spi_select": "Active low",
-    "spi_miso": "Floats while the select is high",
+    "spi_sck": "Mode 0",
+    "spi_cs": "Active low",
+    "spi_miso": "Floats while spi_cs is high",
     "answer_valid": "Rises once for each answer",
     "answer_sure": "Low if the picture is none of the classes",
     "answer_class0": "The lowest bit of the class's number",

@@ -1,4 +1,4 @@
-"""Compiles single-clock Verilog and a C++ harness into a library for ctypes, cached by content.
+"""Compiles Verilog and a C++ harness into a library for ctypes, cached by content.
 
 The harness includes "design.h", which declares the top module as `Design`: see `netlist_cpp`.
 """
@@ -68,6 +68,7 @@ def _script(top: str) -> list[str]:
         f"hierarchy -check -top {top}",
         "proc -noopt",
         "flatten -noscopeinfo",
+        netlist_cpp.SPI_CLOCK_TO_LOGIC,
         "async2sync",
         "dffunmap",
         # Cell models pass their clocks through gates with constant inputs.

@@ -14,7 +14,16 @@ from nearfab.core.errors import GateFailed
 from nearfab.core.files import HW
 from nearfab.sim import native
 from nearfab.sim.memories import Memories
-from nearfab.sim.netlist_cpp import Bit, Bits, Json, numbers, ones_at_start, ports_of
+from nearfab.sim.netlist_cpp import (
+    SPI_CLOCK_TO_LOGIC,
+    Bit,
+    Bits,
+    Json,
+    numbers,
+    ones_at_start,
+    ports_of,
+)
+from nearfab.sim.pads import INPUTS, OUTPUTS
 
 FLATTEN = [
     "proc",
@@ -23,6 +32,7 @@ FLATTEN = [
     "flatten -noscopeinfo",
     "opt_expr -mux_bool",
     "opt_dff -nodffe -nosdff",
+    SPI_CLOCK_TO_LOGIC,
     "async2sync",
     "wreduce t:$mul",
     "opt_clean",
@@ -62,17 +72,12 @@ class _Node:
 
 
 def open_board(
-    module: Json, clock: Bits, locked: Bit, memories: Memories | None, memory_pins: dict[str, Bits]
+    module: Json, clock: Bits, memories: Memories | None, pins: dict[str, Bits]
 ) -> tuple[ctypes.CDLL, int]:
     """The library and handle for a SimulatedBoard. `clock` has the nets that carry the clock."""
     netlist = _Netlist(module, clock)
-    rx, tx = (module["ports"][name]["bits"] for name in ("rx", "tx"))
-    *outputs, flash_data, sdram_data = memory_pins.values()
-    inputs = [
-        _Node(_Kind.INPUT, [], bits, settings=(len(bits),))
-        for bits in (rx, [locked], flash_data, sdram_data)
-    ]
-    probes = [_Node(_Kind.PROBE, bits, []) for bits in (*outputs, tx)]
+    inputs = [_Node(_Kind.INPUT, [], pins[name], settings=(len(pins[name]),)) for name in INPUTS]
+    probes = [_Node(_Kind.PROBE, pins[name], []) for name in OUTPUTS]
     arrays = netlist.arrays([*inputs, *netlist.ordered(), *probes])
     library = ctypes.CDLL(str(native.library(HW / "sim" / "gates.cpp", ["-O2"])))
     library.board_open.restype = ctypes.c_void_p
@@ -129,6 +134,8 @@ class _Netlist:
         elif kind == "$_DFF_P_":
             self._require_clock(pins["C"])
             self._nodes.append(_Node(_Kind.REGISTER, pins["D"], pins["Q"]))
+        elif kind == "$_FF_":
+            self._nodes.append(_Node(_Kind.REGISTER, pins["D"], pins["Q"], settings=(1,)))
         elif kind == "$mul":
             a, b, product = pins["A"], pins["B"], pins["Y"]
             sizes = (len(a), len(b), settings["A_SIGNED"], len(product))

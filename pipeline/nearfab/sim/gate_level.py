@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
-from nearfab.core.board import Board
+from nearfab.core.board import Board, PinGroup
 from nearfab.core.errors import BadInput, GateFailed
+from nearfab.core.peripherals import connected, pin_groups
 from nearfab.sim import compiled, event_driven, icestorm, pads
 from nearfab.sim.board import SIM, SimulatedBoard, baud_step_of
 from nearfab.sim.memories import Memories
@@ -67,14 +68,16 @@ def _simulate(
     pins = plls[0]["connections"]
     clock = pins.get("PLLOUTGLOBAL") or pins["CLKOS"]
     memories = Memories.for_design(folder, board)
-    memory_pins = pads.take_memory_pins(module, pins.get("CLKOS2"))
-    opened = event_driven.open_board(module, clock, pins["LOCK"][0], memories, memory_pins)
+    board_pins = pads.take_pins(module, pins["LOCK"], pins.get("CLKOS2"))
+    opened = event_driven.open_board(module, clock, memories, board_pins)
     return SimulatedBoard(*opened, info, memories)
 
 
 def _read_bitstream(folder: Path, board: Board, scratch: Path) -> list[str]:
-    with_flash = bool(DeviceInfo.load(folder / DEVICE_FILE).weights)
-    verilog = icestorm.recover(folder / family_of(board).bitstream, board, scratch, with_flash)
+    info = DeviceInfo.load(folder / DEVICE_FILE)
+    groups: list[PinGroup] = ["flash", *pin_groups(info)] if info.weights else pin_groups(info)
+    wired = connected(board, info, info.classes)
+    verilog = icestorm.recover(folder / family_of(board).bitstream, wired, scratch, groups)
     (scratch / "top.v").write_text(verilog + _ice40_models(verilog))
     return ["read_verilog top.v"]
 

@@ -5,11 +5,11 @@ import re
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from nearfab.core.board import Board
+from nearfab.core.board import Board, PinGroup
 from nearfab.core.errors import GateFailed
 from nearfab.toolchain import tools
 
@@ -37,14 +37,14 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def recover(bitstream: Path, board: Board, folder: Path, with_flash: bool = False) -> str:
-    """A module `top` with ports rx and tx, and the flash's if asked for.
+def recover(bitstream: Path, board: Board, folder: Path, groups: Collection[PinGroup] = ()) -> str:
+    """A module `top` with ports rx and tx, and those of the groups.
 
     Only the bitstream and the board's pins go into it.
     """
     unpack, to_verilog = (tools.find_program(name, ADVICE) for name in ("iceunpack", "icebox_vlog"))
-    pins = board.ports(["flash"] if with_flash else [])
-    named = [port for port in pins if port in ("rx", "tx") or port.startswith("flash")]
+    pins = board.ports(groups)
+    named = [port for port in pins if port in ("rx", "tx") or port.startswith(tuple(groups))]
     (folder / "top.pcf").write_text("".join(f"set_io {port} {pins[port]}\n" for port in named))
     try:
         tools.run_logged("iceunpack", [unpack, str(bitstream.absolute()), "top.asc"], folder, "log")

@@ -1,4 +1,7 @@
-"""Turns a flat, single-clock Yosys netlist into a cycle-by-cycle C++ model.
+"""Turns a flat Yosys netlist into a cycle-by-cycle C++ model.
+
+Registers on a second clock must come as clk2fflogic leaves them: logic that looks for that clock's
+edges, around $ff cells. Those take their inputs at every event, of either clock.
 
 Every value is a plain 64-bit integer and every function is short, because compile time is most of
 a simulation's cost: CXXRTL's templates take the compiler minutes for a mid-sized accelerator.
@@ -20,6 +23,8 @@ Json = dict[str, Any]
 WORD = 64
 PORT_WORD = 32
 LINES_PER_FUNCTION = 150
+SPI_CLOCK_TO_LOGIC = "clk2fflogic i:*spi_sck %co*:-[Q] t:$*dff* t:$_*DFF* %u %i"
+"""The Yosys command for the one other clock that a design can have."""
 
 _BITWISE = {"$and": "{} & {}", "$or": "{} | {}", "$xor": "{} ^ {}", "$xnor": "~({} ^ {})"}
 _BITWISE |= {"$not": "~{}", "$pos": "{}"}
@@ -37,6 +42,8 @@ struct Design {{
     void settle();
     // A rising clock edge, then settle(). Returns whether any register or memory changed.
     bool tick();
+    // Call this before changing another clock or its reset, and settle() afterwards.
+    void before_other_clock();
     Design();
 
     uint64_t state[2][{registers}], memory[{memory}] = {{}};
@@ -72,6 +79,12 @@ bool Design::tick() {{
 {tick}
     settle();
     return changed || memcmp(s, n, sizeof state[0]);
+}}
+void Design::before_other_clock() {{
+    const u *s = state[current];
+    u *n = state[current ^= 1];
+    memcpy(n, s, sizeof state[0]);
+{sample}
 }}
 """
 
@@ -141,6 +154,7 @@ class _Model:
         self._drivers: dict[Bit, tuple[_Value, int]] = {}
         self._clocks: set[tuple[Bit, int]] = set()
         self._registers: list[tuple[Bits, Bits]] = []
+        self._unclocked: set[int] = set()
         self._writes: list[Callable[[_Function], str]] = []
         self._tables: list[str] = []
         self._fills: list[str] = []
@@ -154,8 +168,11 @@ class _Model:
 
     def texts(self) -> tuple[str, str]:
         outputs = [(f"d.{name}[{word}]", bits) for name, word, bits in self._ports("output")]
-        updates = [(f"n[{at}]", after) for at, (_, after) in enumerate(self._registers)]
-        settle, tick = self._functions(outputs), [*self._functions(updates), self._write_function()]
+        updates: tuple[list[tuple[str, Bits]], ...] = ([], [])
+        for at, (_, after) in enumerate(self._registers):
+            updates[at in self._unclocked].append((f"n[{at}]", after))
+        settle, sample = self._functions(outputs), self._functions(updates[1])
+        tick = [*sample, *self._functions(updates[0]), self._write_function()]
         calls = [f"part{at}(*this, s, n);" for at in range(len(settle) + len(tick))]
         ones = ones_at_start(self._module)
         initial = [sum((bit in ones) << at for at, bit in enumerate(q)) for q, _ in self._registers]
@@ -178,6 +195,7 @@ class _Model:
             initial=_array(initial or [0]),
             fills="\n".join(self._fills),
             settle="\n".join(calls[: len(settle)]),
+            sample="\n".join(calls[len(settle) :][: len(sample)]),
             tick="\n".join(f"changed |= {call}" for call in calls[len(settle) :]),
         )
 
@@ -213,10 +231,13 @@ class _Model:
     def _add(self, kind: str, pins: dict[str, Bits], settings: Json) -> None:
         if kind == "$mem_v2":
             self._add_memory(pins, settings)
-        elif kind == "$dff":
-            self._clocks.add((pins["CLK"][0], settings["CLK_POLARITY"]))
+        elif kind in ("$dff", "$ff"):
             for now, after in zip(_words(pins["Q"]), _words(pins["D"]), strict=True):
                 at = len(self._registers)
+                if kind == "$ff":
+                    self._unclocked.add(at)
+                else:
+                    self._clocks.add((pins["CLK"][0], settings["CLK_POLARITY"]))
                 self._drive(now, lambda f, at=at: f"s[{at}]")
                 self._registers.append((now, after))
         elif not kind.startswith("$") or "Y" not in pins:
@@ -304,7 +325,7 @@ def _cell(f: _Function, kind: str, pins: dict[str, Bits], settings: Json, low: i
     if kind in _TRUTH:
         return "0" if low else _TRUTH[kind].format(*(f.any(pins[name]) for name in names))
     widest = max(len(pins[name]) for name in names)
-    if kind in ("$eq", "$ne", "$reduce_and"):
+    if kind in ("$eq", "$eqx", "$ne", "$reduce_and"):
         ones: Bits = ["1"] * widest
         first, second = [*operands(widest), ones][:2]
         pairs = zip(_words(first), _words(second), strict=True)

@@ -18,6 +18,7 @@ def open_store(
     engines with the same memories share one library."""
     defines = {
         "SDRAM": int("sdram_data_i" in verilog),
+        "TABLE": int("output table_valid" in verilog),
         "FULL_RATE_FLASH": int(memories.cells.cycles_per_flash_clock == 1),
     }
     library = compiled.load([verilog], STORE_MODULE, HW / "sim/store.cpp", defines)

@@ -18,7 +18,7 @@ STEP_CELL = "baud_step_bit"
 NETLIST = "netlist.json"
 ROUTED = "routed.json"
 # Pull-ups keep unplugged inputs idle, and hold the pins that are not always driven.
-_FLOATING = ("rx", "flash_data", "camera_sda", "camera_pclk", "camera_vsync", "spi_select")
+_FLOATING = ("rx", "flash_data", "camera_sda", "camera_pclk", "camera_vsync", "spi_cs")
 
 
 @dataclass(frozen=True)

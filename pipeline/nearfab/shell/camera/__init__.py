@@ -1,0 +1,1 @@
+"""Gateware between a parallel (DVP) image sensor and the core."""
