@@ -59,6 +59,10 @@ def pin_groups(peripherals: Peripherals) -> list[PinGroup]:
     return [*groups, "spi"] if peripherals.host == "spi" else groups
 
 
+def is_input(port: str) -> bool:
+    return port.startswith(_INPUTS)
+
+
 def equipped(board: Board, peripherals: Peripherals) -> Board:
     """The board as the planner must see it: with room kept for what is switched on."""
     if not pin_groups(peripherals):
@@ -140,7 +144,7 @@ def wiring_table(board: Board, peripherals: Peripherals, classes: int) -> list[W
     return [
         Wire(
             port,
-            "in" if port.startswith(_INPUTS) else "out",
+            "in" if is_input(port) else "out",
             pin,
             board.header.get(pin, ""),
             _NOTES.get(port, ""),

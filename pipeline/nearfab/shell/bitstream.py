@@ -10,6 +10,7 @@ from amaranth import Const
 
 from nearfab.core import progress
 from nearfab.core.board import Board
+from nearfab.core.camera import Fit
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.ports import CORE_VERILOG, SELF_TEST, VECTORS
 from nearfab.core.settings.device import DeviceSettings
@@ -44,6 +45,7 @@ def build_bitstream(
     *,
     goal_mhz: float | None = None,
     latency_cycles: int = 0,
+    fit: Fit = "crop",
 ) -> Bitstream:
     """Builds in `folder`, from the core.v and core.json in `rtl`. Raises DoesNotFit.
 
@@ -52,7 +54,7 @@ def build_bitstream(
     An engine whose program is not in the bitstream is routed once, and then comes from a cache.
     """
     settings = settings or DeviceSettings()
-    design = write_design(rtl, board, folder, settings, latency_cycles)
+    design = write_design(rtl, board, folder, settings, latency_cycles, fit=fit)
     family = design.family
     if isinstance(family, VendorFamily):
         return family.build(folder, design.planned.pll.mhz, design.planned.baud)
@@ -84,7 +86,8 @@ def _check_netlist(request: _Request) -> None:
         copy = shutil.copytree(test, Path(scratch, SELF_TEST))
         for name in (CORE_VERILOG, NETLIST):
             shutil.copyfile(folder / name, copy / name)
-        write_design(copy, board, copy, request.settings, _SELF_TEST_CYCLES)
+        fit = camera.view.fit if (camera := request.design.camera) else "crop"
+        write_design(copy, board, copy, request.settings, _SELF_TEST_CYCLES, fit=fit)
         gate_level.check_netlist(copy, board, copy / VECTORS)
 
 

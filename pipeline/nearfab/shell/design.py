@@ -1,21 +1,25 @@
 """The sources of a whole board design: the compiled core, the link, and a PLL around them.
 
-A core whose program is not in the bitstream also gets a weight store, and weights.bin.
+A core whose program is not in the bitstream also gets a weight store, and weights.bin. The link
+holds the camera and the SPI port, if they are asked for.
 """
 
 import hashlib
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from amaranth import Const, Instance, IOPort, Module, Shape, Signal, Value
+from amaranth import Cat, Const, Instance, IOPort, Module, Shape, Signal, Value
 from amaranth.back import rtlil
+from amaranth.hdl import IOBufferInstance
 from amaranth.lib import wiring
 
 from nearfab.board import protocol
-from nearfab.core.board import Board
+from nearfab.core.board import Board, PinGroup
+from nearfab.core.camera import Fit
 from nearfab.core.errors import BadInput, DoesNotFit
+from nearfab.core.peripherals import connected, is_input, pin_groups, wiring_table, write_wiring
 from nearfab.core.ports import (
     CORE_MODULE,
     CORE_PORTS,
@@ -29,6 +33,7 @@ from nearfab.core.ports import (
 )
 from nearfab.core.settings.device import DeviceSettings
 from nearfab.shell import baud
+from nearfab.shell.camera.camera import CameraSpec
 from nearfab.shell.link.link import Link, LinkSpec
 from nearfab.shell.store import image
 from nearfab.shell.store.pads import connect_memories
@@ -54,6 +59,9 @@ class Design:
     store: StoreSpec | None = None
     weights: bytes = b""
     """The identity of weights.bin, if there is a store."""
+    groups: tuple[PinGroup, ...] = ()
+    """The pins that it uses, besides those that every design does."""
+    camera: CameraSpec | None = None
 
     def save_info(self, timing: baud.Timing) -> protocol.DeviceInfo:
         info = protocol.DeviceInfo(
@@ -66,6 +74,12 @@ class Design:
             weights=self.weights.hex() or None,
             **self.spec.ports.model_dump(include=set(protocol.DeviceInfo.__annotations__)),
         )
+        if "spi" in self.groups:
+            info = replace(info, host="spi")
+        if camera := self.camera:
+            fields = camera.fields(info.bytes_per_second, timing.pll.mhz)
+            view = camera.view
+            info = replace(info, camera=view.sensor.name, camera_fit=view.fit, camera_fields=fields)
         info.save(self.folder / protocol.DEVICE_FILE)
         return info
 
@@ -76,22 +90,35 @@ def write_design(
     folder: Path,
     settings: DeviceSettings | None = None,
     latency_cycles: int = 0,
+    *,
+    fit: Fit = "crop",
 ) -> Design:
-    """Fills `folder` with Verilog, constraints and device.json: enough to simulate or to build."""
-    family = family_of(board)
+    """Fills `folder` with Verilog, constraints and device.json: enough to simulate or to build.
+
+    `fit` is how a camera's frames are brought to the core's shape.
+    """
+    settings = settings or DeviceSettings()
     core, description = _compiled(rtl, CORE_VERILOG), _compiled(rtl, CORE_PORTS)
     ports = CorePorts.model_validate_json(description)
-    timings = baud.timings(family, settings or DeviceSettings())
+    board = connected(board, settings, ports.classes)
+    family, groups = family_of(board), pin_groups(settings)
+    timings = baud.timings(family, settings)
+    camera = CameraSpec.of(settings.camera, ports, fit, board.chip) if settings.camera else None
+    if camera:
+        timings = _within(timings, camera.clocks_mhz, "The camera needs")
     buffer_bytes, spram = family.link.buffer_bytes, board.chip.sprams > 0
     store, weights = None, b""
     if ports.program:
         store = StoreSpec.of(board, ports.program)
-        timings = _suited_to(store, timings)
+        timings = _within(timings, store.clocks_mhz, "The board's memories need")
+        groups += store.memories
         if ports.program.in_spram:
             buffer_bytes, spram = min(buffer_bytes, LINK_BUFFER_BESIDE_SPRAM), False
         # One bitstream serves every program, whatever its logits mean.
         engine = ports.model_dump_json(exclude={"classes", "logit_exponent"})
         description = image.MAGIC + engine.encode()
+    if camera:
+        description += f" {camera.view.sensor.name} {fit} {camera.speed}".encode()
     planned = baud.fastest(timings, board.chip.clock_mhz) or timings[0]
     digest = hashlib.sha256(b"%d %d " % (protocol.FORMAT, buffer_bytes) + description + core)
     hashed = digest.digest()[: protocol.DESIGN_BYTES]
@@ -105,10 +132,13 @@ def write_design(
     (folder / WEIGHTS_FILE).unlink(missing_ok=True)
     if weights:
         (folder / WEIGHTS_FILE).write_bytes(weights)
-    constraints = family.constraints(store.memories if store else ())
+    constraints = family.constraints(groups)
     (folder / family.constraints_file).write_text("\n".join(constraints) + "\n")
-    identity = image.identity(weights)
-    design = Design(folder, family, spec, timings, planned, latency_cycles, store, identity)
+    write_wiring(wiring_table(board, settings, ports.classes), folder)
+    loaded = (store, image.identity(weights))
+    design = Design(
+        folder, family, spec, timings, planned, latency_cycles, *loaded, (*groups,), camera
+    )
     write_verilog(design, planned)
     design.save_info(planned)
     return design
@@ -121,12 +151,12 @@ def _compiled(rtl: Path, name: str) -> bytes:
         raise BadInput(f"{rtl} holds no compiled core: {error}") from None
 
 
-def _suited_to(store: StoreSpec, timings: list[baud.Timing]) -> list[baud.Timing]:
-    slowest, fastest = store.clocks_mhz
+def _within(timings: list[baud.Timing], mhz: tuple[float, float], who: str) -> list[baud.Timing]:
+    slowest, fastest = mhz
     if suited := [timing for timing in timings if slowest <= timing.pll.mhz <= fastest]:
         return suited
     raise BadInput(
-        f"The board's memories need a clock from {slowest:.1f} to {fastest:g} MHz, and the "
+        f"{who} a clock from {slowest:.1f} to {fastest:g} MHz, and the "
         "settings allow none. Raise device.max_clock_mhz, or lower device.baud."
     )
 
@@ -178,7 +208,7 @@ def _top(design: Design, link: Link, store: Store | None, timing: baud.Timing) -
     m = Module()
     family, spec = design.family, design.store
     pins = {port: Signal(name=port) for port in family.pins.by_port}
-    ports = family.board.ports(spec.memories if spec else ())
+    ports = family.board.ports(design.groups)
     pads = {port: IOPort(1, name=port) for port in ports if port not in pins}
     nets = _nets(link) | {port: pins[port] for port in ("rx", "tx")}
     clocks = (timing.pll, pins["oscillator"], nets["clk"], nets["locked"])
@@ -190,13 +220,14 @@ def _top(design: Design, link: Link, store: Store | None, timing: baud.Timing) -
     m.d.comb += [pin.eq(1) for port, pin in pins.items() if port.startswith("high")]
     lit = {"life_led": nets["life"], "activity_led": nets["activity"]}
     family.drive_leds(m, {port: (pins[port], lit[port]) for port in lit if port in pins})
+    _connect_header(m, family, nets, pads)
 
     m.submodules.link = Instance(LINK_MODULE, *_connections(link, nets))
     to_core = _connections(link, nets)
     if spec and store:
         engine = int.from_bytes(design.spec.design[: image.UNIT_BYTES], "little")
         shared = {name: nets[name] for name in ("clk", "core_rst")}
-        shared |= {name: nets[f"store_{name}"] for name in ("rst", "verdict", "identity")}
+        shared |= {name.removeprefix("store_"): nets[name] for name in nets if "store_" in name}
         store_nets = _nets(store) | shared | {"engine": Const(engine, len(store.engine))}
         m.submodules.store = Instance(STORE_MODULE, *_connections(store, store_nets))
         to_core += [each for each in _connections(store, store_nets) if each[1] not in shared]
@@ -212,6 +243,27 @@ def _top(design: Design, link: Link, store: Store | None, timing: baud.Timing) -
         i_s_axis_tlast=Const(0),
     )
     return rtlil.convert(m, name="top", ports=[*pins.values(), *pads.values()], emit_src=False)
+
+
+def _connect_header(
+    m: Module, family: Family, nets: Mapping[str, Value], pads: Mapping[str, IOPort]
+) -> None:
+    """A pin goes to the link's port of its name, or to the bit of it that its number gives."""
+    outputs = dict(nets)
+    if "answer_sure" in nets:
+        lit = Cat(nets["answer_sure"], nets["answer_class"])
+        outputs["answer_led"] = ~lit if family.pins.leds_active_low else lit
+    for port, pad in pads.items():
+        name = port.rstrip("0123456789")
+        if name not in outputs:
+            continue
+        bit = outputs[name][int(port.removeprefix(name) or 0)]
+        if is_input(port):
+            m.submodules += IOBufferInstance(pad, i=bit)
+        elif port == "camera_sda":
+            m.submodules += IOBufferInstance(pad, o=Const(0), oe=~bit)
+        else:
+            m.submodules += IOBufferInstance(pad, o=bit, oe=nets.get(f"{port}_oe"))
 
 
 def _nets(component: wiring.Component) -> dict[str, Value]:

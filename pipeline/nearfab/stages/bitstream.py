@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 from nearfab.core.errors import BadInput, GateFailed
+from nearfab.core.peripherals import pin_groups
 from nearfab.runner.run import Run
 from nearfab.runner.stage import Job, Replan, Stage
 
 if TYPE_CHECKING:
+    from nearfab.core.camera import Fit
     from nearfab.toolchain.routing import Overflow
 
 _RESOURCES = ("luts", "dsps", "brams")
@@ -28,6 +30,19 @@ def _compiled(run: Run) -> dict[str, Any]:
     record = run.record("compile")
     assert record is not None
     return record.sections["firmware"]
+
+
+def _fit(run: Run) -> Fit:
+    return run.dataset.preparation.fit if run.settings.device.camera else "crop"
+
+
+def _peripherals(run: Run) -> list[object]:
+    """Nothing for a design without any, whose key they must not change."""
+    settings = run.settings.device
+    if not (groups := pin_groups(settings)):
+        return []
+    pins = [getattr(run.board, group) for group in groups]
+    return [settings.camera, settings.host, _fit(run), pins, run.board.header]
 
 
 def _vendor_project(run: Run) -> Path | None:
@@ -83,6 +98,7 @@ def _build(job: Job) -> None:
             run.settings.device,
             goal_mhz=rate and rate * interval / 1e6,
             latency_cycles=compiled["latency_cycles"],
+            fit=_fit(run),
         )
     except Overflow as overflow:
         raise _replan(run, overflow) from None
@@ -159,6 +175,7 @@ STAGE = Stage(
         run.settings.device.model_dump(include=_SETTINGS),
         run.settings.firmware.frames_per_second,
         *_chosen_tools(run).items(),
+        *_peripherals(run),
     ],
     build=_build,
     gate=_gate,

@@ -1,6 +1,8 @@
 """The whole camera: from a sensor's pins to frames that are either whole or not answered."""
 
+import math
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from amaranth import Cat, Const, Module, Mux, ResetInserter, Signal
@@ -8,12 +10,16 @@ from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from nearfab.accelerator.parts.counting import Loop
-from nearfab.core.camera import BASE_MHZ, View
+from nearfab.core.camera import BASE_MHZ, SENSORS, Fit, View
+from nearfab.core.chip import Chip
+from nearfab.core.errors import BadInput
+from nearfab.core.ports import CorePorts
 from nearfab.shell.camera.fifo import Fifo
 from nearfab.shell.camera.receiver import Receiver
 from nearfab.shell.camera.registers import script_for
 from nearfab.shell.camera.scaler import Scaler
 from nearfab.shell.camera.set_up import SetUp
+from nearfab.toolchain.families import fabric_of
 
 CAMERA_PINS = {
     "camera_xclk": Out(1),
@@ -41,6 +47,14 @@ class CameraSpec:
     block_bytes: int = 512
     """What one block RAM holds."""
 
+    @classmethod
+    def of(cls, sensor: str, ports: CorePorts, fit: Fit, chip: Chip) -> Self:
+        if ports.sample_bytes != 1:
+            raise BadInput("device.camera needs a network that takes pixels of eight bits.")
+        block_bytes = math.prod(fabric_of(chip).bram_shapes[-1]) // 8
+        speed = max(round(chip.clock_mhz / BASE_MHZ), 1)
+        return cls(View(SENSORS[sensor], ports.shape, fit), speed, block_bytes)
+
     @property
     def clocks_mhz(self) -> tuple[float, float]:
         """The design's clocks that keep the sensor's within its limits."""
@@ -62,12 +76,12 @@ class CameraSpec:
         row = self.view.shape[1] * self.view.channels
         return max(self.block_bytes, 1 << row.bit_length())
 
-    def fields(self, bytes_per_second: float) -> int:
+    def fields(self, bytes_per_second: float, clock_mhz: float) -> int:
         """How many frames must share a picture's rows, for a link of this rate to keep up."""
         view = self.view
         row = view.shape[1] * view.channels
         sent = bytes_per_second * _USABLE_SHARE * view.channels / view.shape[2]
-        per_line = sent * view.sensor.line_cycles / (BASE_MHZ * 1e6)
+        per_line = sent * view.sensor.line_cycles * self.speed / (clock_mhz * 1e6)
 
         def overflows(lines: list[int]) -> bool:
             waiting = 0.0

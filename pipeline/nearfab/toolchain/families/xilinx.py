@@ -14,6 +14,11 @@ from nearfab.toolchain.families.base import Bitstream, Pll, VendorFamily
 from nearfab.toolchain.families.fabric import Fabric
 
 _VIVADO = ("vivado", "-mode", "batch", "-source", "build.tcl")
+_SPI_CLOCK = [
+    "create_clock -name spi_sck -period 20 [get_ports spi_sck]",
+    "set_clock_groups -asynchronous -group spi_sck",
+    "set_property CLOCK_DEDICATED_ROUTE FALSE [get_nets -of_objects [get_ports spi_sck]]",
+]
 
 
 class Xilinx(VendorFamily):
@@ -60,6 +65,8 @@ class Xilinx(VendorFamily):
             *(f"set_property PULLUP true [get_ports {pad.port}]" for pad in pads if pad.pulled_up),
             f"create_clock -name oscillator -period {self._period_ns} [get_ports oscillator]",
             "set_false_path -from [get_ports rx]",
+            *(["set_false_path -from [get_ports camera_*]"] if "camera" in groups else []),
+            *(_SPI_CLOCK if "spi" in groups else []),
             "set_false_path -to [all_outputs]",
             "set_property CFGBVS VCCO [current_design]",
             "set_property CONFIG_VOLTAGE 3.3 [current_design]",
