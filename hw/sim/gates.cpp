@@ -2,6 +2,7 @@
 //
 // A node is evaluated only when an input of it has changed. While the serial line crawls, almost
 // nothing does, so this beats compiled code many times over, and needs no compiling per design.
+#include <cstddef>
 #include <cstring>
 #include <vector>
 
