@@ -5,6 +5,7 @@ in the middle of a bin count twice, as many as bring its weights to a power of t
 to the tent filter that training images are resized with, and it needs no multiplier or divider.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -177,5 +178,5 @@ class View:
         means = (sums + (1 << shift >> 1) >> shift).astype(np.uint8)
         return with_channels(means, self.shape[2])
 
-    def through(self, pictures: Pixels) -> Pixels:
+    def through(self, pictures: Iterable[Pixels]) -> Pixels:
         return np.stack([self.scaled(self.scene(picture)) for picture in pictures])

@@ -1,9 +1,10 @@
-"""Makes a compiled core ready for a user's own design: test vectors, and a bench that runs them."""
+"""Makes a compiled core ready for a user's own design: test vectors, a bench, and a wrapper."""
 
 import shutil
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -43,11 +44,24 @@ def write_test_bench(folder: Path, images: NDArray[Any], logits: NDArray[Any]) -
     lines = [f"localparam {name} = {size};\n" for name, size in sizes.items()]
     (folder / "sizes.vh").write_text("".join(lines) + "`define PROGRAM\n" * bool(ports.program))
     shutil.copyfile(HW / "ip" / "testbench.v", folder / "testbench.v")
+    _write_framed(folder, ports)
     verilog = (folder / CORE_VERILOG).read_text()
     spram = (HW / "sim" / "spram.v").read_text() * ("SB_SPRAM" in verilog)
     if models := compiled.cell_models(verilog + spram) + spram:
         credit = "// For simulation only: the cells in core.v. The DSP is Yosys's (ISC licence).\n"
         (folder / "cell_models.v").write_text(f"{credit}{models}\n")
+
+
+def _write_framed(folder: Path, ports: CorePorts) -> None:
+    template = (HW / "ip" / "framed.v.jinja").read_text()
+    verilog = jinja2.Template(template, trim_blocks=True, keep_trailing_newline=True).render(
+        pixels=ports.shape[0] * ports.shape[1],
+        pixel_bits=8 * ports.shape[2] * ports.sample_bytes,
+        logit_bits=8 * ports.logit_bytes,
+        parts=("resident", "streamed") if ports.program else (),
+        word_bits=ports.program and 8 * ports.program.word_bytes,
+    )
+    (folder / "framed.v").write_text(verilog)
 
 
 def _write_hex(path: Path, beats: NDArray[Any], sample_bytes: int) -> None:
