@@ -45,11 +45,22 @@ def assert_same_function(model, folder, ending=lambda logits: logits):
     np.testing.assert_allclose(ending(found), expected.reshape(6, -1), atol=0.03)
 
 
+def branches():
+    image = keras.Input((4, 4, 2))
+    x = L.Concatenate()([image, L.Conv2D(2, 1, kernel_initializer="ones")(image)])
+    gate = L.Reshape((1, 1, 4))(L.GlobalAveragePooling2D()(x))
+    return keras.Model(image, L.Multiply()([x, gate]))
+
+
 TAKEN = {
     "dilation": lambda: chain((16, 2), L.Conv1D(2, 3, dilation_rate=2, padding="causal")),
     "same dilation": lambda: chain((7, 6, 2), L.Conv2D(2, 3, dilation_rate=(2, 1), padding="same")),
     "groups": lambda: chain((6, 6, 4), L.Conv2D(4, 3, groups=2), L.Flatten(), L.Dense(3)),
     "ReLU layer": lambda: chain((8,), L.Dense(4), L.ReLU(), L.Dense(3)),
+    "tables": lambda: chain((8,), L.Dense(4, "tanh"), L.ELU(0.5), L.Dense(4, "silu"), L.Dense(3)),
+    "sigmoids": lambda: chain((8,), L.Dense(4, "sigmoid"), L.Dense(4, "hard_sigmoid"), L.Dense(3)),
+    "same average": lambda: chain((5, 5, 2), L.AveragePooling2D(3, 1, "same"), L.ReLU()),
+    "branches": branches,
     "one slope": lambda: chain(
         (8,), L.Dense(4), L.PReLU(keras.initializers.Constant(0.25), shared_axes=[1]), L.Dense(3)
     ),

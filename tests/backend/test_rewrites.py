@@ -7,7 +7,7 @@ from nearfab.backend.rewrites import for_parser, for_vitis, is_depthwise
 from nearfab.core import reference
 from nearfab.core.integer import lower
 from nearfab.core.network import INPUT, PIXELS, Conv, Network
-from tests.strategies import random_images, random_network, seeds
+from tests.strategies import EXTRA_BLOCKS, random_images, random_network, seeds
 
 
 def assert_same_logits(first, second):
@@ -18,7 +18,7 @@ def assert_same_logits(first, second):
 @settings(max_examples=60)
 @given(seeds)
 def test_rewrites_keep_every_logit(seed):
-    network = random_network(seed)
+    network = random_network(seed, extra=EXTRA_BLOCKS)
     rewritten = for_vitis(network)
     assert_same_logits(rewritten, network)
     assert all(layer.activation.ceiling is None for layer in rewritten.layers)
@@ -31,7 +31,7 @@ def test_rewrites_keep_every_logit(seed):
 @settings(max_examples=60)
 @given(seeds)
 def test_any_reuse_factor_becomes_one_that_hls4ml_can_build(seed):
-    network, rng = for_vitis(random_network(seed)), np.random.default_rng(seed)
+    network, rng = for_vitis(random_network(seed, extra=EXTRA_BLOCKS)), np.random.default_rng(seed)
     reuse = {conv.name: int(rng.integers(1, conv.weights.size + 1)) for conv in network.convs}
     model = convert(network, "Vitis", reuse)
     backend = model.config.backend
@@ -46,7 +46,7 @@ def test_any_reuse_factor_becomes_one_that_hls4ml_can_build(seed):
 @settings(max_examples=60)
 @given(seeds)
 def test_the_model_graph_gives_the_network_back(seed):
-    network = random_network(seed)
+    network = random_network(seed, extra=EXTRA_BLOCKS)
     read = read_graph(convert(for_parser(network), "Amaranth")).network
     assert_same_logits(read, network)
     assert read.input_shape == network.input_shape

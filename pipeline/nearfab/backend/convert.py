@@ -11,12 +11,15 @@ from typing import Any, assert_never
 import hls4ml
 import numpy as np
 from hls4ml.model import ModelGraph
+from onnx import numpy_helper
 
-from nearfab.backend import extensions
+from nearfab.backend import (
+    extensions,
+    templates,  # noqa: F401  (registers the C++)
+)
 from nearfab.backend.plugin import NAME
 from nearfab.backend.rewrites import is_depthwise, without_groups
-from nearfab.core.errors import BadInput
-from nearfab.core.integer import Grid, IntegerLayer, lower
+from nearfab.core.integer import Grid, IntegerLayer, IntegerTable, Span, lower, with_stored_tables
 from nearfab.core.network import (
     INPUT,
     Add,
@@ -40,9 +43,9 @@ def convert(
     network: Network, backend: str, reuse: Mapping[str, int] | None = None, **options: Any
 ) -> ModelGraph:
     """`network` has been through `rewrites`. `reuse` has cycles per output pixel, by layer."""
-    if backend.lower() != NAME.lower():
+    if writes_cpp := backend.lower() != NAME.lower():
         network = without_groups(network)
-    writer = _Writer(network, reuse or {})
+    writer = _Writer(with_stored_tables(network), reuse or {}, writes_cpp)
     model = writer.graph.model(writer.write())
     # Nothing may fall back on the default type. This one spoils every logit if anything does.
     config = {"Model": {"Strategy": "Resource", "Precision": "int<1>"}, "LayerName": writer.nodes}
@@ -88,8 +91,8 @@ def _total(step: IntegerLayer) -> Grid:
 
 
 class _Writer:
-    def __init__(self, network: Network, reuse: Mapping[str, int]) -> None:
-        self.network, self.reuse = network, reuse
+    def __init__(self, network: Network, reuse: Mapping[str, int], writes_cpp: bool) -> None:
+        self.network, self.reuse, self.writes_cpp = network, reuse, writes_cpp
         self.graph = GraphBuilder(IMAGE, network.input_shape, 1)
         self.nodes: dict[str, dict[str, Any]] = {}
         """hls4ml's settings, by node."""
@@ -140,9 +143,44 @@ class _Writer:
                     first = self.graph.node("Add", layer.name, [first, term])
                     self._type(first, result=total)
                 return first
-            case Concat() | Product() | Table():
-                raise BadInput(f"Layer {layer.name!r} is of a kind that is not supported.")
+            case Concat():
+                for number, part in enumerate(others, 1):  # hls4ml joins two at a time.
+                    name = layer.name if number == len(others) else f"{layer.name}__part"
+                    *size, channels = self.graph.dims[first]
+                    dims = (*size, channels + self.graph.dims[part][-1])
+                    first = self.graph.node("Concat", name, [first, part], dims, axis=3)
+                    self._type(first, result=total)
+                return first
+            case Product():
+                node = self._extension(extensions.MapProduct, layer, [first, *others])
+                self._type(node, result=total)
+                return node
+            case Table():
+                assert isinstance(step, IntegerTable)
+                return self._table(step, first, total)
         assert_never(layer)
+
+    def _extension(self, kind: type, layer: Layer, inputs: list[str], **attributes: Any) -> str:
+        dims = self.network.shapes[layer.name]
+        return self.graph.node(
+            kind.__name__, layer.name, inputs, dims, domain=extensions.DOMAIN, **attributes
+        )
+
+    def _table(self, step: IntegerTable, source: str, total: str) -> str:
+        lookup = step.lookup
+        node = self._extension(
+            extensions.TableLookup,
+            step.layer,
+            [source],
+            table=numpy_helper.from_array(lookup.values),
+            starts=numpy_helper.from_array(lookup.starts),
+            first=lookup.first,
+            exponent=lookup.exponent,
+            label=lookup.name,
+        )
+        entries = Grid(Span(0, lookup.values.size), 0)
+        self._type(node, result=total, table=total, starts=_holding(entries))
+        return node
 
     def _conv(self, conv: Conv, source: str, total: str) -> str:
         graph, name = self.graph, conv.name
@@ -183,7 +221,9 @@ class _Writer:
     def _pool(self, pool: Pool, source: str, grid: Grid) -> str:
         graph, window = self.graph, window_attributes(pool.window)
         top, left, bottom, right = pool.window.pads
-        if any(pool.window.pads) and (pool.kind == "average" or not grid.span.signed):
+        # hls4ml's C++ pads no pool itself. `rewrites` has seen to it that zeros lose any maximum.
+        explicit = not pool.skips_padding if pool.kind == "average" else self.writes_cpp
+        if any(pool.window.pads) and explicit:
             rows, columns, channels = graph.dims[source]
             widths = (0, top, left, 0, 0, bottom, right, 0)
             pads = graph.constant(f"{pool.name}_pads", widths, np.int64)
@@ -195,7 +235,10 @@ class _Writer:
             coarser = max(grid.exponent - (pool.output or grid).exponent, 0)
             spare = coarser + pool.window.area.bit_length() + 1
             grid = Grid(grid.span * (pool.window.area << spare), grid.exponent - spare)
-        operator, dims = f"{pool.kind.title()}Pool", self.network.shapes[pool.name]
-        node = graph.node(operator, pool.name, [source], dims, domain=CHANNELS_LAST, **window)
+        if pool.skips_padding:
+            node = self._extension(extensions.BorderAverage, pool, [source], **window)
+        else:
+            operator, dims = f"{pool.kind.title()}Pool", self.network.shapes[pool.name]
+            node = graph.node(operator, pool.name, [source], dims, domain=CHANNELS_LAST, **window)
         self._type(node, accum=_holding(grid), result=_holding(grid))
         return node

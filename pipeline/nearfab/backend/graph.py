@@ -16,12 +16,14 @@ from hls4ml.model.types import (
 )
 from numpy.typing import ArrayLike, NDArray
 
+from nearfab.backend.extensions import BorderAverage, MapProduct, TableLookup
 from nearfab.core import reference
 from nearfab.core.errors import BadInput
+from nearfab.core.functions import Lookup
 from nearfab.core.integer import MAX_WEIGHT_BITS, unit_bits
 from nearfab.core.network import INPUT, LINEAR, Add, Format, Layer, Network
 from nearfab.core.onnx.call import Call
-from nearfab.core.onnx.importer import finished
+from nearfab.core.onnx.importer import USUAL_ADVICE, finished
 from nearfab.core.onnx.operators import OPERATORS
 from nearfab.core.onnx.quantizers import quant_of_constant
 from nearfab.core.onnx.tracer import Index, Tracer, Unsupported, View, trace_any_layout
@@ -31,11 +33,19 @@ WAY_OUT = "save the model and give the file to `nearfab run --model`, which read
 _ACTIVATIONS = {
     "linear": "Identity",
     "relu": "Relu",
-    "leakyrelu": "LeakyRelu",
-    "prelu": "PRelu",
     "softmax": "Softmax",
     "logsoftmax": "LogSoftmax",
     "sigmoid": "Sigmoid",
+    "tanh": "Tanh",
+    "softplus": "Softplus",
+    "softsign": "Softsign",
+    "selu": "Selu",
+    "gelu": "Gelu",
+    "mish": "Mish",
+    "silu": "Swish",
+    "swish": "Swish",
+    "hardsilu": "HardSwish",
+    "hardswish": "HardSwish",
 }
 _MERGES = {
     "add": "Add",
@@ -177,7 +187,8 @@ class _Node:
             view = self._computed()
             if self.typed and not view.ranked:
                 precision = node.get_output_variable().type.precision
-                view = self.tracer.quantize(view, _format(precision), _rounds_half_up(precision))
+                rounded = self.tracer.quantize(view, _format(precision), _rounds_half_up(precision))
+                view = replace(rounded, ahead_of_sigmoid=view.ahead_of_sigmoid)
             return view
 
     def _moved(self, index: Index) -> Index:
@@ -218,13 +229,29 @@ class _Node:
                 axes = list(range(start, start + view.index.ndim - 2))
                 operator = "ReduceMax" if node.get_attr("pool_op") == "Max" else "ReduceMean"
                 return self._call(operator, axes=axes, keepdims=0)
-            case hls.Activation() if self._kind("activation") in _ACTIVATIONS:
+            case BorderAverage():
+                kernel = self._sides("pool_height", "pool_width")
+                return self._call("AveragePool", kernel_shape=kernel, **self._window())
+            case TableLookup():
+                return self._looked_up(view)
+            case MapProduct():
+                return self._call("Mul")
+            case hls.Concatenate():
+                return self._call("Concat", axis=node.get_attr("axis"))
+            case hls.Activation() if self._kind("activation") == "hardsigmoid":
+                line = {"alpha": node.get_attr("slope", 0.2), "beta": node.get_attr("shift", 0.5)}
+                return self._call("HardSigmoid", **line)
+            case hls.Activation() if self._kind("activation") == "elu":
+                return self._call("Elu", alpha=node.get_attr("activ_param", 1.0))
+            case hls.Activation() if self._kind("activation") in ("leakyrelu", "prelu"):
                 slope = np.array([node.get_attr("activ_param", 0.0)])
                 if isinstance(node, hls.PReLU):
                     slope = self._weights("param")
                 elif self.typed and "param_t" in node.types:
                     slope = _rounded(node.types["param_t"].precision, slope)
-                return self._call(_ACTIVATIONS[self._kind("activation")], alpha=slope)
+                return self._call("LeakyRelu", alpha=slope)
+            case hls.Activation() if self._kind("activation") in _ACTIVATIONS:
+                return self._call(_ACTIVATIONS[self._kind("activation")])
             case hls.Activation() if self._kind("activation") == "relu6":
                 return self._call("Clip", min=0, max=6)
             # hls4ml reads a plain keras.layers.ReLU as one with a threshold of zero.
@@ -237,10 +264,14 @@ class _Node:
                 return self._call(_MERGES[self._kind("op")])
             case hls.Quant():
                 return OPERATORS["Quant"](_quant_call(node, self.inputs, self.tracer))
-        raise Unsupported(
-            "has no counterpart in the Amaranth backend: use convolutions, pools, dense layers, "
-            "batch norm, Add, ReLU or leaky ReLU"
-        )
+        raise Unsupported(f"has no counterpart in the Amaranth backend: {USUAL_ADVICE}")
+
+    def _looked_up(self, view: View) -> View:
+        table, starts = (self.node.weights[name].data for name in ("table", "starts"))
+        first, exponent, name = map(self.node.get_attr, ("first", "exponent", "label"))
+        lookup = Lookup(table, (starts + first) // table.shape[1], first, exponent, name)
+        result = self.tracer.look_up(view.moved(np.moveaxis(view.index, -1, 1)), lookup)
+        return result.moved(np.moveaxis(result.index, 1, -1))
 
     def _call(self, operator: str, inputs: list[Any] | None = None, **attributes: Any) -> View:
         last = self.node.get_attr("data_format") != "channels_first"

@@ -23,8 +23,13 @@ _QUANTIZED_TOLERANCE = 0.05
 
 
 def restore_options(model: ModelGraph) -> None:
-    """Gives each Keras convolution its groups and its dilation back."""
-    for layer in getattr(model.config.config.get("KerasModel"), "layers", ()):
+    """Gives Keras's convolutions their groups and dilation back, and hard sigmoids their slope."""
+    source = model.config.config.get("KerasModel")
+    if type(source).__module__.startswith("keras."):  # hls4ml has the slope of Keras 2.
+        for node in model.get_layers():
+            if node.get_attr("activation") == "hard_sigmoid":
+                node.set_attr("slope", 1 / 6)
+    for layer in getattr(source, "layers", ()):
         node = model.graph.get(layer.name)
         if node is None or not hasattr(layer, "dilation_rate"):
             continue

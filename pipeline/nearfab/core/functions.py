@@ -113,10 +113,17 @@ class Lookup:
     name: str = "function"
 
     def __call__(self, values: NDArray[np.floating]) -> NDArray[np.floating]:
-        entries = self.values.shape[1]
-        places = np.clip(np.rint(values * 2.0**-self.exponent) - self.first, 0, entries - 1)
-        flat = self.values.astype(values.dtype).ravel()
-        return flat[places.astype(np.intp) + self.choice * entries]
+        steps = np.clip(np.rint(values * 2.0**-self.exponent), self.first, self.last)
+        return self.values.astype(values.dtype).ravel()[steps.astype(np.intp) + self.starts]
+
+    @property
+    def last(self) -> int:
+        return self.first + self.values.shape[1] - 1
+
+    @property
+    def starts(self) -> NDArray[np.integer]:
+        """For each channel, the place of its result for zero among the flattened values."""
+        return self.choice * self.values.shape[1] - self.first
 
     def for_channels(self, channels: NDArray[np.integer]) -> Lookup:
         return replace(self, choice=self.choice[channels])

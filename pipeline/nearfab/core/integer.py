@@ -116,10 +116,6 @@ class IntegerConv(BaseIntegerLayer):
         return Span.around(self.weights)
 
     @cached_property
-    def bias_bits(self) -> int:
-        return Span.around(self.bias).signed_bits
-
-    @cached_property
     def distinct_shifts(self) -> int:
         return len(np.unique(self.shifts))
 

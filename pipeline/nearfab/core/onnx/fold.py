@@ -5,7 +5,7 @@ Importers emit one small layer for each operation, and leave the tidying to `fol
 
 import heapq
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeGuard
@@ -19,6 +19,7 @@ from nearfab.core.network import (
     LINEAR,
     Activation,
     Add,
+    Concat,
     Conv,
     Layer,
     Network,
@@ -50,7 +51,7 @@ def with_short_slope(activation: Activation) -> Activation:
 
 def fold(network: Network) -> Network:
     """The same function in fewer layers. A merged layer keeps the larger one's name."""
-    graph = _Graph(_needed(network.layers), network.input_format is not None)
+    graph = _Graph(_needed(_with_flat_concats(network.layers)), network.input_format is not None)
     # Backwards first: a scaling that joins the layer before it keeps its place by the activation.
     graph.rewrite((_merge_back, _extend_table))
     rules = (_merge_back, _extend_table, _hoist_activation, _merge_forward, _sink_affine)
@@ -79,6 +80,21 @@ def _needed(layers: Layers) -> Layers:
         if layer.name in wanted:
             wanted.update(layer.inputs)
     return tuple(k for k in kept if k.name in wanted) or (Add(name=last, inputs=(INPUT,)),)
+
+
+def _with_flat_concats(layers: Layers) -> Layers:
+    """A concatenation takes the inputs of one that serves it alone."""
+    uses = Counter(name for layer in layers for name in layer.inputs)
+    parts: dict[str, tuple[str, ...]] = {}
+    result = []
+    for layer in layers:
+        if isinstance(layer, Concat):
+            inputs = (part for name in layer.inputs for part in parts.get(name, (name,)))
+            layer = replace(layer, inputs=tuple(inputs))
+            if _is_bare(layer) and uses[layer.name] == 1:
+                parts[layer.name] = layer.inputs
+        result.append(layer)
+    return tuple(result)
 
 
 class _Graph:

@@ -48,13 +48,13 @@ def write_table(graph: GraphBuilder, table: Table, tensor: str) -> str:
     if isinstance(function, Formula):
         return gained("Mul", _write_formula(graph, name, function, tensor), table.output_gains)
     # In a float network, the input may lie anywhere.
-    step, last = 2.0**function.exponent, function.first + function.values.shape[1] - 1
+    step, last = 2.0**function.exponent, function.last
     for operator, value in ("Div", step), ("Max", function.first), ("Min", last):
         constant = graph.constant(f"{name}_{operator.lower()}", value)
         tensor = graph.node(operator, f"{name}_steps", [tensor, constant])
     tensor = graph.node("Round", f"{name}_steps", [tensor])
     tensor = graph.node("Cast", f"{name}_places", [tensor], kind=np.int64, to=TensorProto.INT64)
-    starts = function.choice.reshape(-1, 1, 1) * function.values.shape[1] - function.first
+    starts = function.starts.reshape(-1, 1, 1)
     inputs = [tensor, graph.constant(f"{name}_starts", starts, np.int64)]
     entries = graph.node("Add", f"{name}_entries", inputs, kind=np.int64)
     inputs = [graph.constant(f"{name}_values", function.values.ravel()), entries]
