@@ -19,7 +19,7 @@ def logits(plan, images):
 def _decode(spec, parts):
     size = spec.word_bits // 8
     words = [[part[at : at + size] for at in range(0, len(part), size)][::-1] for part in parts]
-    source, rows = 0, []
+    source, rows, lookups = 0, [], {}
 
     def number():
         return int.from_bytes(words[source].pop(), "little")
@@ -28,23 +28,34 @@ def _decode(spec, parts):
         data = b"".join(words[source].pop() for _ in range(count))
         return np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little").reshape(count, -1)
 
+    def unpacked(planes, in_word, size):
+        return bits(-(-planes // in_word))[:, : in_word * size].reshape(-1, size)[:planes]
+
     while words[source]:
         header = spec.header.from_bits(number())
         source, count, planes = header.streamed, header.count + 2, header.planes + 2
+        if header.kind == Run.LOOKUP:
+            lookups |= {header.tap.address + at: number() for at in range(count)}
+            continue
         if header.kind == Run.TABLE:
-            yield rows, *_table(spec, [number() for _ in range(count)])
-            rows = []
+            parts = range(spec.table_parts)
+            table = [
+                sum(number() << at * spec.word_bits for at in parts)
+                for _ in range(count // len(parts))
+            ]
+            yield lookups, rows, *_table(spec, table)
+            rows, lookups = [], {}
             continue
         worth = np.append(1 << np.arange(planes - 1), -1 << planes - 1)
         for row in range(count):
             weights = np.zeros((spec.units, spec.lanes), np.int64)
             if header.kind == Run.DENSE:
-                weights.flat = worth @ bits(planes)[:, : spec.multipliers]
+                weights.flat = worth @ unpacked(planes, spec.dense_planes, spec.multipliers)
             elif header.kind == Run.DIAGONAL:
-                packed = bits(-(-planes // spec.diagonal_planes))
-                each = packed[:, : spec.diagonal_planes * spec.units].reshape(-1, spec.units)
                 units = np.arange(spec.units)
-                weights[units, units % spec.lanes] = worth @ each[:planes]
+                weights[units, units % spec.lanes] = worth @ unpacked(
+                    planes, spec.diagonal_planes, spec.units
+                )
             last, tap = row == count - 1, header.tap
             rows.append((tap.address + row, weights, last and tap.ends, last and tap.commits))
     assert not any(words)
@@ -69,11 +80,12 @@ def _signed(value, bits):
 class _Machine:
     def __init__(self, spec, memory):
         self.spec, self.memory, self.mask = spec, memory, len(memory) - 1
-        self.sums, self.largest = 0, None
+        self.sums, self.largest, self.gate, self.lookups = 0, None, None, {}
 
     def frame(self, passes, image):
         self.sent, pixels = [], self.pixels(image)
-        for rows, entries, descriptor in passes:
+        for lookups, rows, entries, descriptor in passes:
+            self.lookups |= lookups
             assert len(rows) == descriptor.rows + 2 <= self.spec.pass_rows
             self.run(rows, entries, descriptor, pixels)
         assert descriptor.ends_frame
@@ -81,10 +93,10 @@ class _Machine:
 
     def pixels(self, image):
         spec = self.spec
-        pitch = spec.pitch(image.shape[2])
+        pitch = spec.image_pitch
         padded = np.pad(image.astype(np.int64), ((0, 0), (0, 0), (0, pitch - image.shape[2])))
         rows = padded.reshape(len(image), -1)
-        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % spec.lanes)))
+        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % np.lcm(pitch, spec.lanes))))
         offset = spec.samples.signed << spec.widths.value_bits - 1
         return (rows + offset).reshape(len(image), -1, spec.lanes)
 
@@ -110,17 +122,23 @@ class _Machine:
 
     def position(self, rows, entries, d, base):
         spec, written = self.spec, []
-        in_logic = np.arange(spec.units) >= spec.dsp_units
-        for tap, weights, ends, commits in rows:
-            self.sums += weights @ self.memory[tap + base & self.mask]
-            self.sums -= spec.widths.in_logic.shortfall(weights).sum(axis=1) * in_logic
+        for tap, stored, ends, commits in rows:
+            is_gate = commits and not ends
+            word = self.memory[tap + base * (not (is_gate and d.gate_stays)) & self.mask]
+            weights = (
+                stored if self.gate is None else np.where(spec.gated.T, stored & self.gate, stored)
+            )
+            counts = spec.falls_short(self.gate is not None).T
+            self.gate = word - (1 << spec.widths.value_bits - 1) if is_gate else None
+            self.sums += weights @ word
+            self.sums -= (spec.widths.in_logic.shortfall(weights) * counts).sum(1)
             if ends:
                 pieces = range(spec.widths.pieces if d.wide else 1)
                 pairs = list(zip(self.sums.tolist(), entries, strict=True))
                 values = np.array([self.finish(*pair, d, at) for at in pieces for pair in pairs])
                 self.sums = 0
                 self.largest = values if self.largest is None else np.maximum(self.largest, values)
-            if commits:
+            if commits and ends:
                 written = self.largest.reshape(-1, spec.lanes)[: d.last_word + 1]
                 self.largest = None
         return written
@@ -135,4 +153,8 @@ class _Machine:
         value, rest = divmod(total, 1 << shift)
         value += d.even and (2 * rest, value % 2) > (1 << shift, 0)
         value = value if d.wide else min(max(value, d.low), d.high)
+        if d.looks_up:
+            place = (entry.lookup << widths.lookup_bits) + value % (1 << widths.lookup_bits)
+            address, low = divmod(place * widths.value_bits, self.spec.lookup_word_bits)
+            value = self.lookups.get(address, 0x5A5A5A5A) >> low
         return value % (1 << widths.value_bits) ^ d.offset << widths.value_bits - 1

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nearfab.accelerator.limits import Limits
-from nearfab.accelerator.shared import passes, schedule
+from nearfab.accelerator.shared.bands import Banding, Segment
+from nearfab.accelerator.shared.padding import Padding
 from nearfab.accelerator.shared.plan import ArraySize
 from nearfab.accelerator.shared.program import encode, runs_of
 from nearfab.accelerator.shared.search import ARRAYS, lay_out
@@ -20,7 +21,7 @@ from nearfab.core.integer import lower
 from nearfab.core.network import INPUT, PIXELS, Activation, Add, Format, Network, Pool, Window
 from tests.accelerator.shared import interpreter
 from tests.accelerator.shared.engines import ROOMY, sketched
-from tests.strategies import random_images, random_network, seeds
+from tests.strategies import EXTRA_BLOCKS, random_images, random_network, seeds
 
 arrays = st.sampled_from(ARRAYS)
 
@@ -42,19 +43,36 @@ def test_random_networks_are_exact(seed, array):
     check(planned(random_network(seed), array))
 
 
-@given(seeds, arrays, st.integers(1, 30))
-def test_bands_change_no_logit(seed, array, skipped):
-    def from_later(work, every=schedule.band_options):
-        return list(every(work))[: skipped + 1][-1:]
+@pytest.mark.parametrize("block", EXTRA_BLOCKS)
+@settings(max_examples=12)
+@given(seeds, arrays)
+def test_tables_products_concatenations_and_border_averages_are_exact(block, seed, array):
+    check(planned(random_network(seed, extra=(block,)), array))
+
+
+@settings(max_examples=30)
+@given(seeds, arrays, st.randoms())
+def test_bands_change_no_logit(seed, array, rng):
+    def any_segments(banding, room):
+        segments, stop = (
+            [Segment(len(banding._work) - 1, len(banding._work))],
+            len(banding._work) - 1,
+        )
+        while stop:
+            start = rng.choice([at for at in range(stop) if banding.is_closed(at, stop)])
+            bands = rng.randint(1, banding._work[stop - 1].output.shape[0])
+            segments.insert(0, Segment(start, stop, bands))
+            stop = start
+        yield segments
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(schedule, "band_options", from_later)
-        check(planned(random_network(seed, blocks=3), array))
+        patch.setattr(Banding, "options", any_segments)
+        check(planned(random_network(seed, blocks=3, extra=EXTRA_BLOCKS), array))
 
 
 @given(seeds, st.data())
 def test_any_layer_can_give_the_logits(seed, data):
-    network = random_network(seed)
+    network = random_network(seed, extra=EXTRA_BLOCKS)
     count = data.draw(st.integers(1, len(network.layers)))
     check(planned(replace(network, layers=network.layers[:count])))
 
@@ -102,14 +120,14 @@ def test_padding_wider_than_the_kernel(monkeypatch, bands):
     network = sketched(
         [{**conv, "padding": 0}, conv, {**conv, "kernel": 2, "padding": 0}], (3, 4, 1)
     )
-    monkeypatch.setattr(schedule, "band_options", lambda work: [(3, bands)])
+    monkeypatch.setattr(Banding, "options", lambda *_: [[Segment(0, 3, bands), Segment(3, 4)]])
     check(planned(network))
 
 
 def test_sums_longer_than_the_cache_run_in_parts():
     network = sketched([{"type": "conv", "units": 5, "kernel": (3, 4)}], (4, 5, 90))
     plan = planned(network, chip=load_board("icebreaker").chip)
-    assert any(each.whole for each in plan.passes)
+    assert any(len(each.rows) and not each.rows.ends.any() for each in plan.passes)
     check(plan)
 
 
@@ -129,7 +147,7 @@ def test_narrow_weights_take_fewer_words_and_the_planner_counts_them():
 
 
 def test_the_interpreter_notices_missing_padding(monkeypatch):
-    monkeypatch.setattr(passes._Padding, "around", lambda *_: ())
+    monkeypatch.setattr(Padding, "around", lambda *_: ())
     steps = [{"type": "conv", "units": 4, "kernel": 3, "padding": "same"}]
     with pytest.raises(AssertionError, match="not equal"):
         check(planned(sketched(steps, (6, 6, 4))))

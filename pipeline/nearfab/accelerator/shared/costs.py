@@ -15,7 +15,11 @@ def _array(spec: EngineSpec) -> Logic:
     offset = widths.in_logic.correction_logic(lanes) * (soft > 0)
     in_dsps = tree(lanes, product) + Logic(registers=2 * (product + 2) * (soft > 0))
     sums = adder(widths.sum_bits) + Logic(widths.sum_bits * (2 - spec.fabric.registers_take_luts))
-    return in_logic * soft + offset + in_dsps * spec.dsp_units + sums * spec.units
+    gates = Logic(
+        (widths.value_bits + 1) * lanes * widths.has_gates + widths.weight_bits * spec.gate_units
+    )
+    gates += tree(3, product) * max(spec.gate_units - spec.dsp_units, 0)
+    return in_logic * soft + offset + in_dsps * spec.dsp_units + sums * spec.units + gates
 
 
 def _finisher(spec: EngineSpec) -> Logic:
@@ -26,6 +30,11 @@ def _finisher(spec: EngineSpec) -> Logic:
         4 * widths.value_bits
     )
     each = adder(widths.sum_bits) + scaler + Logic(3.5 * total) + clamp
+    if spec.lookup_slots:
+        choices = spec.lookup_word_bits // widths.value_bits + 1
+        each += Logic(
+            select(choices) * widths.value_bits, widths.value_bits + 8 * spec.entry["lookup"].width
+        )
     return each * spec.finishers + Logic(
         widths.scale_bits + 60, spec.units * widths.value_bits + 40
     )
@@ -34,6 +43,7 @@ def _finisher(spec: EngineSpec) -> Logic:
 def _control(spec: EngineSpec) -> Logic:
     word, address = spec.lanes * spec.widths.value_bits, spec.address_bits
     loader = Logic(2 * spec.word_bits + select(spec.diagonal_planes) * spec.units + 100)
+    loader += Logic(select(spec.dense_planes) * spec.multipliers + 25 * bool(spec.lookup_slots))
     addresses = adder(address) * 4 + Logic(7 * address)
     sequencer = Logic(100, spec.descriptor.size + 70, chains=6)
     ports = Logic(2 * word + select(spec.lanes) * spec.widths.value_bits + 30, word)

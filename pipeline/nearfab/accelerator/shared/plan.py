@@ -13,8 +13,10 @@ import tomli_w
 from pydantic import PositiveInt
 
 from nearfab.accelerator.plan import Plan
-from nearfab.accelerator.shared.operations import operations, widths_for
-from nearfab.accelerator.shared.passes import Pass, passes
+from nearfab.accelerator.shared.compiler import passes
+from nearfab.accelerator.shared.lowering import operations
+from nearfab.accelerator.shared.operations import widths_for
+from nearfab.accelerator.shared.passes import Pass
 from nearfab.accelerator.shared.program import encode
 from nearfab.accelerator.shared.rtl.core import SharedCore
 from nearfab.accelerator.shared.schedule import find_schedule

@@ -14,9 +14,11 @@ from nearfab.accelerator.parts.dsps import DSP_PORT_BITS
 from nearfab.accelerator.parts.ram import SPRAM_BITS, BlockRam
 from nearfab.accelerator.plan import LayerPlan
 from nearfab.accelerator.shared import timing
+from nearfab.accelerator.shared.compiler import passes
 from nearfab.accelerator.shared.costs import engine_luts
-from nearfab.accelerator.shared.operations import operations, widths_for
-from nearfab.accelerator.shared.passes import Pass, passes
+from nearfab.accelerator.shared.lowering import operations
+from nearfab.accelerator.shared.operations import widths_for
+from nearfab.accelerator.shared.passes import Pass
 from nearfab.accelerator.shared.plan import ArraySize, SharedPlan
 from nearfab.accelerator.shared.program import Runs, runs_of
 from nearfab.accelerator.shared.schedule import Schedule, find_schedule
@@ -36,6 +38,7 @@ _MOST_UNASKED = 128
 """A larger array's wires crowd an ECP5: it routes very slowly, and to a slower clock."""
 _MAP_SHARE, _WORTH_RESIDENCE = 1 / 3, 1.03
 """Block RAM that is spread over the whole chip does the same, so more is taken only if it pays."""
+_USUAL_LOOKUP_SLOTS = 8
 _DEEPEST_CACHE, _DEEPEST_RAM = 1 << 12, 1 << 18
 _IMAGE_HEADER_BYTES = 256
 
@@ -106,7 +109,7 @@ class _Sizing:
     def plan(self, lanes: int, units: int) -> SharedPlan:
         if shortage := self.shortage(lanes, units):
             raise DoesNotFit(f"It needs {shortage}")
-        spec, schedule = self._with_maps(self._smallest(lanes, units))
+        spec, schedule = self._with_image(self._with_lookups(self._smallest(lanes, units)))
         spec, found = self._with_cache(spec, schedule)
         runs = [runs_of(spec, each) for each in found]
         work = [timing.work_of(spec, each, run) for each, run in zip(found, runs, strict=True)]
@@ -160,7 +163,36 @@ class _Sizing:
             cache_rows=depth,
             map_words=SPRAM_WORDS if in_spram else depth,
             maps_in_spram=in_spram,
+            lookup_slots=power_of_two(min(self._tables(lanes), units)) if widths.lookup_bits else 0,
         )
+
+    def _tables(self, lanes: int) -> int:
+        """The most that one operation looks up. Pixels that share a word take one for padding."""
+        return max(
+            len(each.lookup.tables) + (2 * each.units <= lanes)
+            for each in self._work
+            if each.lookup
+        )
+
+    def _with_lookups(self, spec: EngineSpec) -> EngineSpec:
+        """With the usual number of slots if there is room, so that other networks fit as well."""
+        while 0 < spec.lookup_slots < _USUAL_LOOKUP_SLOTS:
+            more = replace(spec, lookup_slots=2 * spec.lookup_slots)
+            if not self._has_room(more) or more.table_parts > spec.table_parts:
+                break
+            spec = more
+        return spec
+
+    def _with_image(self, spec: EngineSpec) -> tuple[EngineSpec, Schedule]:
+        """A packed image comes in a sample at a time, so it is packed only if it has to be."""
+        try:
+            return self._with_maps(spec)
+        except DoesNotFit:
+            readers = [each for each in self._work if self._image in each.sources]
+            # One address walks all sources of an operation, and other maps are not packed.
+            if spec.image_pitch == spec.image[2] or any(len(each.sources) > 1 for each in readers):
+                raise
+        return self._with_maps(replace(spec, packs_image=True))
 
     def _with_maps(self, spec: EngineSpec) -> tuple[EngineSpec, Schedule]:
         if spec.maps_in_spram:

@@ -10,6 +10,7 @@ import numpy as np
 
 from nearfab.accelerator.shared.spec import EngineSpec
 from nearfab.core import reference
+from nearfab.core.functions import HARD_SWISH
 from nearfab.core.integer import Integers, lower
 from nearfab.core.network import (
     INPUT,
@@ -22,6 +23,8 @@ from nearfab.core.network import (
     Layer,
     Network,
     Pool,
+    Product,
+    Table,
     Window,
 )
 
@@ -62,7 +65,24 @@ def self_test(spec: EngineSpec, samples: Format) -> tuple[Network, Integers]:
     add(replace(conv("first", INPUT, (1, 1, inputs, units), Activation(3 / 8)), stride=stride))
     add(replace(conv("plain", "first", (3, 3, units, units), LINEAR), pads=padded))
     add(replace(conv("depthwise", "plain", (3, 3, 1, units), LINEAR), pads=padded, groups=units))
-    add(Add(name="sum", inputs=("plain", "depthwise"), activation=RELU))
+    branch = "depthwise"
+    if spec.lookup_slots:
+        # Each channel's sums are scaled into the curved part of a table of its own.
+        gains = np.abs(maps[branch]).max() / (3 + np.arange(units) % spec.lookup_slots)
+        table = Table.plain("table", branch, HARD_SWISH, units)
+        add(replace(table, input_gains=gains, output_gains=gains))
+        branch = "table"
+    if spec.widths.has_gates:
+        whole = Window((maps[branch].shape[1], maps[branch].shape[2]))
+        add(Pool(name="gate", inputs=("plain",), kind="max", window=whole, activation=RELU))
+        add(Product(name="excited", inputs=(branch, "gate")))
+        add(Product(name="product", inputs=("excited", "first")))
+        add(conv(branch := "mixed", "product", (1, 1, units, units), LINEAR))
+    # The two terms are brought to one scale, so that both count.
+    gain = 2.0 ** (lower(network).grids["plain"].exponent - lower(network).grids[branch].exponent)
+    ones = np.full((1, 1, 1, units), gain)
+    add(Conv(name="scaled", inputs=(branch,), weights=ones, bias=np.zeros(units), groups=units))
+    add(Add(name="sum", inputs=("plain", "scaled"), activation=RELU))
     add(
         Pool(name="max", inputs=("sum",), kind="max", window=Window((2, 2), pads=(1, 1, 0, 0))),
         False,

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
+import numpy as np
 from amaranth.hdl import signed
 from amaranth.lib.data import StructLayout
+from numpy.typing import ArrayLike, NDArray
 
 from nearfab.accelerator.parts.products import LogicMultiplier
 from nearfab.accelerator.parts.ram import BlockRam
@@ -35,13 +37,16 @@ class Run(IntEnum):
     """What follows a header."""
 
     DENSE = 0
-    """Rows, each as bit planes: a word with bit 0 of every weight, one with bit 1, and so on."""
+    """Rows, each as bit planes: bit 0 of every weight, then bit 1, and so on. A plane fills a word,
+    unless the array is small."""
     DIAGONAL = 1
     """Rows in which unit u reads lane u % lanes alone. A word holds several of their planes."""
     ZERO = 2
     """Rows of zeros, which take no words. They space out sums that are too short to finish."""
     TABLE = 3
     """Each unit's bias and shift, then the descriptor. It ends a pass."""
+    LOOKUP = 4
+    """Words of a lookup table. They wait until all earlier passes are done with the old ones."""
 
 
 def power_of_two(least: int) -> int:
@@ -66,6 +71,10 @@ class Widths:
     """Of the fraction that a mean or a leaky ReLU multiplies by."""
     logit_bits: int = 32
     rounds_to_even: bool = False
+    lookup_bits: int = 0
+    """Of the value that a lookup table takes. 0 leaves their hardware out."""
+    has_gates: bool = False
+    """Whether one map can multiply another. The second is called the *gate*."""
 
     @cached_property
     def in_logic(self) -> LogicMultiplier:
@@ -76,6 +85,11 @@ class Widths:
     def pieces(self) -> int:
         """A logit is stored as this many values, the lowest first."""
         return self.logit_bits // self.value_bits
+
+    @property
+    def longest_shift(self) -> int:
+        """Shifting a total further gives the same result."""
+        return self.sum_bits - 1 + self.rounds_to_even
 
     @property
     def shift_bits(self) -> int:
@@ -100,6 +114,10 @@ class EngineSpec:
     maps_in_spram: bool
     """It has one port, so each write takes a cycle from the reads."""
     longest_loop: int = 256
+    lookup_slots: int = 0
+    """The lookup tables that it holds at once."""
+    packs_image: bool = False
+    """Whether the image's pixels lie with nothing between them, across the words' edges."""
 
     @property
     def multipliers(self) -> int:
@@ -132,12 +150,41 @@ class EngineSpec:
         another."""
         return min(power_of_two(channels), -(-channels // self.lanes) * self.lanes)
 
+    @property
+    def image_pitch(self) -> int:
+        return self.image[2] if self.packs_image else self.pitch(self.image[2])
+
+    @property
+    def received_values(self) -> int:
+        """Of the image, into a word in each cycle."""
+        return 1 if self.packs_image else min(self.image_pitch, self.lanes)
+
+    @property
+    def gate_units(self) -> int:
+        """How many units can take their weight from a gate. That costs more in logic."""
+        return (self.units if self.dsp_units == self.units else self.lanes) * self.widths.has_gates
+
+    @cached_property
+    def diagonal(self) -> NDArray[np.bool_]:
+        """By lane and unit: where each unit meets its own lane."""
+        return np.arange(self.lanes)[:, None] == np.arange(self.units) % self.lanes
+
+    @cached_property
+    def gated(self) -> NDArray[np.bool_]:
+        """By lane and unit: the multipliers that can take their weight from a gate."""
+        return self.diagonal & (np.arange(self.units) < self.gate_units)
+
+    def falls_short(self, follows_gate: ArrayLike) -> NDArray[np.bool_]:
+        """By row, lane and unit: the products whose `shortfall` the bias has to make up for."""
+        corrected = self.gated & np.asarray(follows_gate)[..., None, None]
+        return (np.arange(self.units) >= self.dsp_units) & ~corrected
+
     @cached_property
     def header(self) -> StructLayout:
         return StructLayout(
             {
                 "tap": self.tap,
-                "kind": 2,
+                "kind": 3 if self.lookup_slots else 2,
                 "streamed": 1,  # Where the words after this header come from.
                 "planes": count_field(self.widths.weight_bits),
                 "count": count_field(LONGEST_RUN),
@@ -149,12 +196,22 @@ class EngineSpec:
         """The word that a row reads at the first position. The rows of a run read consecutive ones.
 
         `ends` closes a sum. `commits` writes the largest of the sums since the last that did.
+        `commits` without `ends` reads a gate: its values, less half of their range, are ANDed with
+        the next row's weights.
         """
-        return StructLayout({"address": self.address_bits, "ends": 1, "commits": 1})
+        address = max(self.address_bits, (self.lookup_slots * self.lookup_words - 1).bit_length())
+        return StructLayout({"address": address, "ends": 1, "commits": 1})
 
     @cached_property
     def entry(self) -> StructLayout:
-        return StructLayout({"bias": signed(self.widths.sum_bits), "shift": self.widths.shift_bits})
+        widths = self.widths
+        return StructLayout(
+            {
+                "bias": signed(widths.sum_bits),
+                "shift": (widths.longest_shift + widths.guard_bits).bit_length(),
+                "lookup": range(self.lookup_slots),
+            }
+        )
 
     @cached_property
     def descriptor(self) -> StructLayout:
@@ -182,10 +239,12 @@ class EngineSpec:
                 "scale_steps": count_field(widths.scale_bits + 1),
                 "scale": widths.scale_bits,  # Its bits in reverse.
                 "ends_frame": 1,
+                "looks_up": int(self.lookup_slots > 0),
+                "gate_stays": int(widths.has_gates),  # It is the same for all positions.
             }
         )
 
-    @property
+    @cached_property
     def table_bits(self) -> int:
         return max(self.finishers * self.entry.size, _LEAST_WORD_BITS)
 
@@ -200,12 +259,31 @@ class EngineSpec:
     @cached_property
     def word_bits(self) -> int:
         """Of the program."""
-        return power_of_two(max(self.multipliers, self.table_bits, self.header.size))
+        return power_of_two(max(self.multipliers, self.lookup_word_bits, self.header.size))
 
-    @property
+    @cached_property
+    def table_parts(self) -> int:
+        """The program's words for one of the table's."""
+        return power_of_two(-(-self.table_bits // self.word_bits))
+
+    @cached_property
+    def dense_planes(self) -> int:
+        """In one word."""
+        return min(self.word_bits // self.multipliers, power_of_two(self.widths.weight_bits))
+
+    @cached_property
     def diagonal_planes(self) -> int:
         """In one word."""
         return min(self.word_bits // self.units, power_of_two(self.widths.weight_bits))
+
+    @property
+    def lookup_word_bits(self) -> int:
+        return max(_LEAST_WORD_BITS, self.widths.value_bits)
+
+    @property
+    def lookup_words(self) -> int:
+        """Of one lookup table."""
+        return (self.widths.value_bits << self.widths.lookup_bits) // self.lookup_word_bits
 
     @cached_property
     def plane_ram(self) -> BlockRam:
@@ -216,8 +294,24 @@ class EngineSpec:
         return BlockRam(self.fabric, self.tap.size, self.cache_rows)
 
     @cached_property
-    def table_ram(self) -> BlockRam:
-        return BlockRam(self.fabric, self.table_bits, SLOTS * self.slot_words)
+    def table_rams(self) -> list[BlockRam]:
+        """Side by side, as a word of the program is written to one of them."""
+        starts = range(0, self.table_bits, self.word_bits)
+        widths = (min(self.word_bits, self.table_bits - start) for start in starts)
+        return [BlockRam(self.fabric, width, SLOTS * self.slot_words) for width in widths]
+
+    @property
+    def table_latency(self) -> int:
+        return max(ram.latency for ram in self.table_rams)
+
+    @cached_property
+    def lookup_ram(self) -> BlockRam:
+        """Each finisher has its own."""
+        return BlockRam(self.fabric, self.lookup_word_bits, self.lookup_slots * self.lookup_words)
+
+    @property
+    def lookup_cycles(self) -> int:
+        return self.lookup_ram.latency + 1 if self.lookup_slots else 0
 
     @cached_property
     def map_ram(self) -> BlockRam:
@@ -231,4 +325,5 @@ class EngineSpec:
     def brams(self) -> int:
         maps = 0 if self.maps_in_spram else self.map_ram.blocks
         cache = self.widths.weight_bits * self.plane_ram.blocks + self.tap_ram.blocks
-        return maps + cache + self.table_ram.blocks
+        lookups = self.finishers * self.lookup_ram.blocks if self.lookup_slots else 0
+        return maps + cache + sum(ram.blocks for ram in self.table_rams) + lookups

@@ -43,22 +43,23 @@ class Timeline:
 
 
 def work_of(spec: EngineSpec, each: Pass, runs: Runs) -> Work:
-    starting = spec.descriptor_words + spec.table_ram.latency + 3
+    starting = spec.descriptor_words + spec.table_latency + 3
     to_values = spec.tap_ram.latency + spec.map_latency + 2
     if each.mode == Mode.RECEIVE:
-        in_word = max(spec.lanes // spec.pitch(spec.image[2]), 1)
+        in_word = spec.lanes // spec.received_values
         return Work(0, each.positions * in_word, 0, starting - 1, 3)
     if each.mode == Mode.SEND:
         return Work(0, each.positions * (len(each.rows) + to_values + 1), 0, starting, 2)
     draining = to_values + _array_cycles(spec) + 3
     if each.rows.ends.any():
-        rounding = spec.widths.shift_bits // 2 + spec.widths.rounds_to_even + 7
+        rounding = spec.widths.shift_bits // 2 + spec.widths.rounds_to_even + spec.lookup_cycles + 7
         draining += finish_cycles(spec, each.wide, each.scale) + rounding
     # The last positions are written once no more rows are being read.
     writers = max(each.positions - (draining - spec.finish_steps) // len(each.rows) - 1, 0)
     steps = runs.weighted_rows * each.positions
     spacing = len(each.rows) * each.positions - steps
-    return Work(steps, spacing, writers * each.words * spec.maps_in_spram, starting, draining)
+    writes = writers * each.words * (spec.maps_in_spram and bool(each.rows.ends.any()))
+    return Work(steps, spacing, writes, starting, draining)
 
 
 def _array_cycles(spec: EngineSpec) -> int:
@@ -131,12 +132,15 @@ def _timeline(
             barriers = [(max(loaded, slots[0]), 1.0)]
             while held and (over := rows - held[0][0] - spec.pass_rows) > 0:
                 barriers.append((held.popleft()[1], min(over / max(len(each.rows), 1), 1)))
+            lookups = done + _HANDOVER_CYCLES if run.late_words else 0
             if pace:
                 supplied = max(
                     supplied + run.words * pace,
+                    lookups + (run.late_words - prefetch) * pace,
                     *(time + (share * run.words - prefetch) * pace for time, share in barriers),
                 )
             loaded = max(supplied, *(time + share * run.cycles for time, share in barriers))
+            loaded = max(loaded, lookups + run.late_words)
             start = max(done, loaded + _HANDOVER_CYCLES)
             found.waits[each.layer] += round(start - done) * frame
             done = start + cycles.cycles

@@ -7,14 +7,14 @@ pixels --> maps --> array --+--> finisher --> maps --> logits
 
 from collections.abc import Sequence
 
-from amaranth.hdl import Cat, Module, Mux, Signal, Value
+from amaranth.hdl import Cat, Const, Module, Mux, Signal, Value
 from amaranth.lib import data, wiring
 from amaranth.lib.wiring import In, Out
 
 from nearfab.accelerator.parts.arithmetic import delay, delay_valid, register
 from nearfab.accelerator.parts.axi import axi_ports
 from nearfab.accelerator.parts.ram import CyclicStream, spram
-from nearfab.accelerator.shared.rtl.array import accumulate, row_sums
+from nearfab.accelerator.shared.rtl.array import accumulate, gated, row_sums
 from nearfab.accelerator.shared.rtl.finisher import Finisher
 from nearfab.accelerator.shared.rtl.loader import Loader
 from nearfab.accelerator.shared.rtl.ports import LogitSender, PixelReceiver
@@ -24,6 +24,10 @@ from nearfab.core.ports import CorePorts
 
 _MARKS = data.StructLayout({"ends": 1, "commits": 1, "ends_line": 1})
 """What travels beside each row."""
+
+
+def _reads_gate(marks: data.View) -> Value:
+    return marks.commits & ~marks.ends
 
 
 class SharedCore(wiring.Component):
@@ -64,7 +68,10 @@ class SharedCore(wiring.Component):
         tap, lag = spec.tap(taps), spec.tap_ram.latency
         valid, _ = later(sequencer.step, _MARKS(Signal(_MARKS.size)), lag)
         marks = _MARKS(Cat(tap.ends, tap.commits, delay(m, sequencer.ends_line, lag)))
-        word = register(m, self._maps(m, tap.address + sequencer.base))
+        address = tap.address + sequencer.base
+        if spec.widths.has_gates:
+            address = Mux(_reads_gate(tap) & descriptor.gate_stays, tap.address, address)
+        word = register(m, self._maps(m, address))
         valid, marks = later(valid, marks, spec.map_latency + 2)
         weights = self._weights(m, lag + spec.map_latency + 2)
 
@@ -77,8 +84,11 @@ class SharedCore(wiring.Component):
             sender.ends_frame.eq(marks.ends_line & descriptor.ends_frame),
         ]
         values = [word.word_select(lane, spec.widths.value_bits) for lane in range(spec.lanes)]
-        sums, time = row_sums(m, spec, values, weights)
-        ahead = spec.table_ram.latency - 1
+        is_gated: Value = Const(0)
+        if spec.widths.has_gates:
+            weights, is_gated = gated(m, spec, values, weights, valid, _reads_gate(marks))
+        sums, time = row_sums(m, spec, values, weights, is_gated)
+        ahead = spec.table_latency - 1
         valid, marks = later(valid & ~sends, marks, time - ahead)
         m.d.comb += [
             finisher.descriptor.eq(descriptor),
@@ -133,11 +143,18 @@ class SharedCore(wiring.Component):
         """The sequencer reads it between passes, and the finisher during them."""
         loader, sequencer, finisher = self._loader, self._sequencer, self._finisher
         index = Mux(sequencer.reads_table, sequencer.table_index, finisher.table_index)
-        write = (loader.address, loader.data[: self._spec.table_bits], loader.writes_table)
-        word = self._spec.table_ram.build(m, Cat(index, sequencer.slot), write)
+        parts = []
+        for ram, enable in zip(self._spec.table_rams, loader.writes_table, strict=False):
+            write = (loader.address[: len(index) + len(sequencer.slot)], loader.data, enable)
+            part = ram.build(m, Cat(index, sequencer.slot), write)
+            parts.append(delay(m, part, self._spec.table_latency - ram.latency))
+        word = Cat(parts)
         m.d.comb += [
             sequencer.table_word.eq(word),
             finisher.table_word.eq(word),
+            finisher.lookup_address.eq(loader.address),
+            finisher.lookup_word.eq(loader.data),
+            finisher.writes_lookup.eq(loader.writes_lookup),
             sequencer.loaded_slot.eq(loader.slot),
             loader.oldest_slot.eq(sequencer.slot),
             loader.oldest_row.eq(sequencer.oldest_row),

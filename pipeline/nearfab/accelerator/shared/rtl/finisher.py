@@ -37,6 +37,9 @@ class Finisher(wiring.Component):
                 "totals": In(spec.units * spec.widths.sum_bits),
                 "table_index": Out(range(spec.finish_steps)),
                 "table_word": In(spec.table_bits),
+                "lookup_address": In(range(spec.lookup_slots * spec.lookup_words)),
+                "lookup_word": In(spec.lookup_word_bits),
+                "writes_lookup": In(1),
                 "will_store": Out(1),
                 "o": Out(stores(spec)),
                 "busy": Out(1),
@@ -54,7 +57,7 @@ class Finisher(wiring.Component):
             return valid
 
         step, piece, marks, bit, scaled = self._walk(m, in_flight)
-        lag = spec.table_ram.latency
+        lag = spec.table_latency
         step, piece, marks = later(step, lag), delay(m, piece, lag), delay(m, marks, lag)
         sums = self._hold(m, delay_valid(m, self.start, lag), step)
         entries = (
@@ -63,11 +66,14 @@ class Finisher(wiring.Component):
         )
         totals = [Signal(signed(widths.sum_bits), reset_less=True) for _ in sums]
         shifts = [Signal(widths.shift_bits, reset_less=True) for _ in sums]
+        slots = [Signal(range(spec.lookup_slots), reset_less=True) for _ in sums]
         held_marks = Signal(_MARKS.size, reset_less=True)
         with m.If(step):
             m.d.sync += held_marks.eq(marks)
-            for total, shift, each, entry in zip(totals, shifts, sums, entries, strict=True):
-                m.d.sync += total.eq(each + entry.bias)
+            for total, shift, slot, each, entry in zip(
+                totals, shifts, slots, sums, entries, strict=True
+            ):
+                m.d.sync += [total.eq(each + entry.bias), slot.eq(entry.lookup)]
                 m.d.sync += shift.eq(entry.shift + piece * widths.value_bits)
 
         # A total stays where it is while it is scaled, and moves on in the last of those cycles.
@@ -75,15 +81,21 @@ class Finisher(wiring.Component):
         bit, last_bit = delay(m, bit, lag), delay(m, scaled, lag - 1)
 
         results, time = [], 0
-        for total, shift in zip(totals, shifts, strict=True):
+        for total, shift, slot in zip(totals, shifts, slots, strict=True):
             guarded = Cat(Const(0, widths.guard_bits), total).as_signed()
             product = rounding.scaled(m, guarded, step, bit, last_bit)
             scales = Mux(total[-1], descriptor.scales_negative, descriptor.scales_positive)
             chosen = register(m, Mux(scales, product, guarded))
             *value, time = rounding.shifted(m, widths, chosen, register(m, shift), descriptor.even)
-            results.append(rounding.clamped(m, widths, descriptor, *value))
+            result, time = (
+                rounding.clamped(m, widths, descriptor, *value),
+                time + 1 + rounding.CLAMP_CYCLES,
+            )
+            if spec.lookup_slots:
+                result = self._looked_up(m, result, delay(m, slot, time))
+            results.append(result)
 
-        time += 1 + rounding.CLAMP_CYCLES - spec.tap_ram.latency
+        time += spec.lookup_cycles - spec.tap_ram.latency
         done, marks = later(done, time), _MARKS(delay(m, held_marks, time))
         m.d.comb += self.will_store.eq(done & marks.writes)
         done = later(done, spec.tap_ram.latency)
@@ -138,6 +150,15 @@ class Finisher(wiring.Component):
         with m.If(load | step):
             m.d.sync += held.eq(Mux(load, self.totals, held.rotate_right(spec.finishers * bits)))
         return [held.word_select(at, bits) for at in range(spec.finishers)]
+
+    def _looked_up(self, m: Module, value: Value, slot: Value) -> Value:
+        spec, ram, bits = self._spec, self._spec.lookup_ram, self._spec.widths.value_bits
+        in_word = (spec.lookup_word_bits // bits).bit_length() - 1
+        write = (self.lookup_address, self.lookup_word, self.writes_lookup)
+        word = ram.build(m, Cat(value[in_word : spec.widths.lookup_bits], slot), write)
+        value = delay(m, value, ram.latency)
+        found = word.word_select(value[:in_word], bits)
+        return register(m, Mux(self.descriptor.looks_up, found, value))
 
     def _largest(self, m: Module, results: list[Value], valid: Value, fresh: Value) -> Value:
         """Each unit's largest result so far moves round a ring too. Its top is the newest word."""

@@ -15,7 +15,7 @@ class Loader(wiring.Component):
 
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
-        words = stream.Signature(spec.word_bits)
+        words, lookups = stream.Signature(spec.word_bits), spec.lookup_slots * spec.lookup_words
         super().__init__(
             {
                 "resident": In(words),
@@ -26,10 +26,11 @@ class Loader(wiring.Component):
                 "tap_row": Out(range(spec.cache_rows)),
                 "tap": Out(spec.tap),
                 "writes_tap": Out(1),
-                "address": Out(range(max(spec.cache_rows, SLOTS * spec.slot_words))),
+                "address": Out(range(max(spec.cache_rows, SLOTS * spec.slot_words, lookups))),
                 "data": Out(spec.word_bits),
                 "writes_planes": Out(spec.widths.weight_bits),
-                "writes_table": Out(1),
+                "writes_table": Out(spec.table_parts),
+                "writes_lookup": Out(1),
             }
         )
 
@@ -55,13 +56,18 @@ class Loader(wiring.Component):
             m.d.sync += word.eq(Mux(is_resident, self.resident.payload, self.streamed.payload))
 
         header = spec.header(word[: spec.header.size])
-        kind, tap = Signal(2, reset_less=True), Signal(spec.tap, reset_less=True)
+        kind, tap = Signal.like(header.kind, reset_less=True), Signal(spec.tap, reset_less=True)
         planes = Signal.like(header.planes, reset_less=True)
         last_plane = countdown(m, Mux(decoding, header.planes, planes), decoding, step)[-1]
         row_done = step & last_plane
         last_row = countdown(m, header.count, decoding, row_done)[-1]
         run_done = row_done & last_row
         keeps_running = decoding | running & ~run_done
+        is_table, is_lookup = kind[:2] == Run.TABLE, kind[2:].any()
+        if spec.lookup_slots:
+            # No pass may be waiting or running. That is known a cycle after the header.
+            is_idle = register(m, self.slot == self.oldest_slot)
+            room &= Mux(decoding, ~header.kind[2], ~is_lookup | is_idle)
         m.d.sync += [
             wants_header.eq(run_done | wants_header & ~valid),
             decoding.eq(wants_header & valid),
@@ -70,19 +76,22 @@ class Loader(wiring.Component):
         ]
 
         plane = Signal(range(spec.widths.weight_bits), reset_less=True)
-        in_word = plane[: spec.diagonal_planes.bit_length() - 1]
-        is_table = kind == Run.TABLE
         with m.If(decoding):
             m.d.sync += [kind.eq(header.kind), tap.eq(header.tap), planes.eq(header.planes)]
             m.d.sync += [is_streamed.eq(header.streamed), needs_word.eq(header.kind != Run.ZERO)]
             m.d.sync += [is_resident.eq(~header.streamed), plane.eq(0)]
         with m.Elif(step):
             m.d.sync += plane.eq(Mux(last_plane, 0, plane + 1))
-            with m.If(kind == Run.DIAGONAL):
-                m.d.sync += needs_word.eq(last_plane | in_word.all())
+            for packed, count in (
+                (Run.DENSE, spec.dense_planes),
+                (Run.DIAGONAL, spec.diagonal_planes),
+            ):
+                if count > 1:
+                    with m.If(kind[:2] == packed):
+                        m.d.sync += needs_word.eq(last_plane | _in_word(plane, count).all())
             with m.If(last_plane):
                 m.d.sync += tap.address.eq(tap.address + 1)
-        with m.If(row_done & ~is_table):
+        with m.If(row_done & ~is_table & ~is_lookup):
             m.d.sync += self.tap_row.eq(self.tap_row + 1)
         with m.If(delay_valid(m, run_done & is_table, 1)):
             m.d.sync += self.slot.eq(self.slot + 1)
@@ -94,9 +103,11 @@ class Loader(wiring.Component):
             self.tap.commits.eq(tap.commits & last_row),
             self.writes_tap.eq(running),
         ]
-        entry = Cat(tap.address[: spec.slot_words.bit_length() - 1], self.slot)
-        m.d.comb += self.address.eq(delay(m, Mux(is_table, entry, self.tap_row), 2))
-        self._write(m, word, step, kind, plane)
+        part = _in_word(tap.address, spec.table_parts)
+        entry = Cat(tap.address[len(part) :][: spec.slot_words.bit_length() - 1], self.slot)
+        address = Mux(is_lookup, tap.address, Mux(is_table, entry, self.tap_row))
+        m.d.comb += self.address.eq(delay(m, address[: len(self.address)], 2))
+        self._write(m, word, step, kind, plane, part)
         return m
 
     def _room(self, m: Module) -> Value:
@@ -105,17 +116,29 @@ class Loader(wiring.Component):
         full = rows[(SPARE_ROWS - 1).bit_length() - 1 :].all()
         return ~full & ~slots[1:].all()
 
-    def _write(self, m: Module, word: Value, step: Value, kind: Value, plane: Value) -> None:
+    def _write(
+        self, m: Module, word: Value, step: Value, kind: Value, plane: Value, part: Value
+    ) -> None:
         """Two cycles after each step."""
         spec = self._spec
         stepped, kind, plane = delay_valid(m, step, 1), register(m, kind), register(m, plane)
-        diagonal = word.word_select(plane[: spec.diagonal_planes.bit_length() - 1], spec.units)
-        whole = (kind == Run.DENSE) | (kind == Run.TABLE)
-        bits = [bit & whole for bit in word]
+        is_lookup, kind, part = kind[2:].any(), kind[:2], register(m, part)
+        is_table = kind == Run.TABLE
+        diagonal = word.word_select(_in_word(plane, spec.diagonal_planes), spec.units)
+        # Tables have one plane, so they pass as the first of a dense row does.
+        dense = word.word_select(_in_word(plane, spec.dense_planes), spec.multipliers)
+        bits = [*(bit & ((kind == Run.DENSE) | is_table) for bit in dense), *word[len(dense) :]]
         for unit in range(spec.units):
             bits[unit * spec.lanes + unit % spec.lanes] |= diagonal[unit] & (kind == Run.DIAGONAL)
         m.d.comb += self.data.eq(register(m, Cat(bits)))
-        m.d.sync += self.writes_table.eq(stepped & (kind == Run.TABLE))
+        m.d.sync += self.writes_lookup.eq(stepped & is_lookup)
+        for at, enable in enumerate(self.writes_table):
+            m.d.sync += enable.eq(stepped & is_table & (part == at))
         for at, enable in enumerate(self.writes_planes):
             reaches = sum(1 << below for below in range(at + 1))
-            m.d.sync += enable.eq(stepped & (kind != Run.TABLE) & (reaches >> plane)[0])
+            m.d.sync += enable.eq(stepped & ~is_table & ~is_lookup & (reaches >> plane)[0])
+
+
+def _in_word(count: Value, size: int) -> Value:
+    """`count` modulo a power of two."""
+    return count[: size.bit_length() - 1]

@@ -1,5 +1,7 @@
 """Pixels in and logits out."""
 
+import math
+
 import numpy as np
 from amaranth.hdl import Cat, Const, Module, Mux, Signal, Value
 from amaranth.lib import stream, wiring
@@ -23,16 +25,19 @@ class PixelReceiver(wiring.Component):
         m = Module()
         spec, bits = self._spec, self._spec.widths.value_bits
         rows, columns, channels = spec.image
-        pitch = spec.pitch(channels)
-        in_word, step = max(spec.lanes // pitch, 1), Signal()
-        part = Loop(m, max(pitch // spec.lanes, 1), step)
-        column = Loop(m, -(-columns // in_word) * in_word, part.wraps)
+        pitch, taken, step = spec.image_pitch, spec.received_values * bits, Signal()
+        group = math.lcm(pitch, spec.lanes) // pitch
+        part = Loop(m, pitch // spec.received_values, step)
+        column = Loop(m, -(-columns // group) * group, part.wraps)
+        if spec.packs_image:
+            fills_word = Loop(m, spec.lanes, step).last
+        else:
+            fills_word = column.count[: group.bit_length() - 1].all()
         row = Loop(m, rows, column.wraps)
         real = column.track(np.arange(column.length) < columns)
         m.d.sync += self.busy.eq(self.start | self.busy & ~row.wraps)
 
         values = Cat(self._value(m, channel, real) for channel in range(channels))
-        taken = min(pitch, spec.lanes) * bits
         word = Signal.like(self.o.word, reset_less=True)
         with m.If(step):
             newest = resized(values, pitch * bits).word_select(part.count, taken)
@@ -40,7 +45,7 @@ class PixelReceiver(wiring.Component):
         m.d.comb += [
             step.eq(self.busy & (self.i.valid | ~real)),
             self.i.ready.eq(self.busy & real & part.last),
-            self.o.valid.eq(step & column.count[: in_word.bit_length() - 1].all()),
+            self.o.valid.eq(step & fills_word),
             self.o.ends_position.eq(1),
             self.o.ends_line.eq(column.last & part.last),
             self.o.word.eq(word),

@@ -70,10 +70,10 @@ class Sequencer(wiring.Component):
         m.d.comb += self.table_index.eq(word.count + spec.finish_steps)
         held = Signal(spec.descriptor.size, reset_less=True)
         m.d.comb += descriptor.eq(held)
-        with m.If(delay_valid(m, self.reads_table, spec.table_ram.latency)):
+        with m.If(delay_valid(m, self.reads_table, spec.table_latency)):
             m.d.sync += held.eq(Cat(held, self.table_word)[spec.table_bits :])
         m.d.comb += [
-            self.start.eq(delay_valid(m, word.wraps, spec.table_ram.latency + 1)),
+            self.start.eq(delay_valid(m, word.wraps, spec.table_latency + 1)),
             begins.eq(self.start & (descriptor.mode != Mode.RECEIVE)),
         ]
 
