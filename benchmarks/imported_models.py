@@ -2,7 +2,8 @@
 
 python -m benchmarks.imported_models MODEL [--data DATA] [--scaling NAME] [--count N]
 
-Without data, the inputs are noise within the range of the model's input.
+The test samples come first, then the others. Without data, the inputs are noise within the range of
+the model's input.
 """
 
 from pathlib import Path
@@ -28,7 +29,9 @@ def main(path: Path, data: str = "", scaling: str = "", count: int = 1000) -> No
     scaled = Scaling.of(settings, None, limits)
     network = model.network(scaled, None, "round")
     if data:
-        images = load_dataset(DataSettings(source=data, value_range=limits)).test.images[:count]
+        dataset = load_dataset(DataSettings(source=data, value_range=limits))
+        splits = dataset.test, dataset.validation, dataset.train
+        images = np.concatenate([split.images[:count] for split in splits])[:count]
         if images.shape[1:] != network.input_shape:
             images = images.swapaxes(1, 2)
     else:
@@ -43,6 +46,10 @@ def main(path: Path, data: str = "", scaling: str = "", count: int = 1000) -> No
         errors = difference(logits, outputs)
         print(f"Logits off by over {_ONE_LEVEL:g} on {(errors > _ONE_LEVEL).sum()}.")
         margins = np.diff(np.sort(outputs[~same])[:, -2:]).ravel()
+        tied = logits[np.arange(len(logits)), outputs.argmax(axis=1)] == logits.max(axis=1)
+        print(
+            f"Inputs that differ: {np.flatnonzero(~same).tolist()}; exact ties: {tied[~same].sum()}"
+        )
         print(f"qonnx's lead of its first class where they differ: {margins.tolist()}")
     else:
         dequantized = reference.logits(model.network(scaled), images)
