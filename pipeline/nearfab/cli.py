@@ -277,7 +277,7 @@ def bundle(
     out: Out = DEFAULT_OUT,
 ) -> None:
     """Gather what it takes to use the board without nearfab."""
-    from nearfab.runner.artifacts import bundle
+    from nearfab.deployment import bundle
 
     _warn_before_deploying(out)
     print(bundle(out, destination))

@@ -12,7 +12,7 @@ from typing import Literal
 
 from serial.tools import list_ports
 
-from nearfab.board.driver import SerialPipe
+from nearfab.board.pipes import SerialPipe
 from nearfab.core.errors import BadInput, NearfabError
 from nearfab.sim import icestorm, native
 from nearfab.toolchain import loader, tools

@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from nearfab.core.errors import BadInput
-from nearfab.runner.artifacts import PREPARATION, board_as_built, classes, output
+from nearfab.runner.artifacts import board_as_built, classes, output
 from nearfab.runner.capture import output_to
+from nearfab.runner.deployed import PREPARATION
 from nearfab.runner.folder import RunFolder
 from nearfab.runner.options import RememberedOptions
+from nearfab.stages.certainty import certainty_of
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -26,13 +28,14 @@ if TYPE_CHECKING:
     Sample = str | os.PathLike[str] | Image | ArrayLike
     Samples = Sample | Iterable[Sample]
 
-Target = Literal["frozen", "quantized", "hls", "rtl", "device"]
+Target = Literal["frozen", "quantized", "hls", "rtl", "device", "camera"]
 _OUTPUTS = {
     "frozen": "frozen.onnx",
     "quantized": "quantized.onnx",
     "hls": "hls",
     "rtl": "rtl",
     "device": "bitstream",
+    "camera": "bitstream",
 }
 
 
@@ -43,6 +46,10 @@ class Prediction:
     label: str
     """Empty for a model that came with no labelled data."""
     logits: list[float]
+    probability: float
+    """That the label is right, as calibrated on the validation split."""
+    sure: bool
+    """False if the image seems to be none of the classes, or the answer is a close call."""
 
 
 def predictions(
@@ -56,16 +63,20 @@ def predictions(
     on = on or ("device" if port else "quantized" if folder.maker("quantized.onnx") else "frozen")
     if on not in _OUTPUTS or (port and on != "device"):
         raise BadInput(f"Predict on one of {', '.join(_OUTPUTS)}; only device takes a port.")
+    for record in folder.records() if on == "hls" else ():
+        if reason := record.figures.get("vitis_left_out"):
+            raise BadInput(reason)
     path = output(folder, _OUTPUTS[on])
     files, pixels = prepared(images, Preparation.load(folder.root / PREPARATION))
     if not files:
         return []
     with tempfile.TemporaryFile() as noise, output_to(noise):
         logits = _logits(on, path, pixels, folder, port)
+        answers = certainty_of(folder).answers(pixels, logits)
     names = classes(folder)
     return [
-        Prediction(file, names[row.argmax()] if names else "", row.tolist())
-        for file, row in zip(files, logits, strict=True)
+        Prediction(file, names[best] if names else "", row.tolist(), float(chance), bool(sure))
+        for file, row, best, chance, sure in zip(files, logits, *answers, strict=True)
     ]
 
 

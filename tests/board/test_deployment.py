@@ -16,6 +16,7 @@ from nearfab.board.bundle import write_bundle
 from nearfab.board.c_header import c_header
 from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 from nearfab.core.board import load_board
+from nearfab.core.certainty import Certainty
 from nearfab.core.errors import BadInput
 from nearfab.core.files import HW
 from nearfab.core.preparation import Preparation
@@ -27,6 +28,7 @@ from tests.hardware.faults import KINDS, FaultyLine
 
 BOARD = load_board("icebreaker")
 CLASSES = ['"; */ ??/', "caf\u00e9 1\n", "back\\slash", "d", "e"]
+RULE = Certainty(temperature=900, least_margin=500.01, least_logit=-300, least_structure=-7000)
 OK, SILENT, DAMAGED, WRONG_DESIGN = range(4)
 
 # Runs classify.py with nothing importable but the bundle and the packages that it lists.
@@ -55,7 +57,9 @@ def bundle_of(design_of, tmp_path):
         (run / "bitstream" / "top.bin").write_bytes(b"not routed")
         Preparation(shape=core.shape).save(run / "preparation.json")
         classes = CLASSES[: core.classes]
-        return run, write_bundle(run, BOARD, run / "preparation.json", classes, tmp_path / "bundle")
+        return run, write_bundle(
+            run, BOARD, run / "preparation.json", classes, RULE, tmp_path / "bundle"
+        )
 
     return write
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from nearfab import api
+from nearfab import api, deployment
 from nearfab.runner import artifacts
 from nearfab.runner.folder import FORMAT, RunFolder
 from nearfab.sim.pseudo_terminal import serve
@@ -44,7 +44,7 @@ def test_a_run_of_0_2_0_is_tested_and_bundled_as_it_is(old, tmp_path):
     assert (report["passed"], report["device"]["level"]) == (True, "board")
     assert report["stages"]["device-test"]["mismatches"] == 0
     assert report["firmware"]["latency_ms"] == pytest.approx(1983 / 49.5e3)
-    bundle = artifacts.bundle(old, tmp_path / "bundle")
+    bundle = deployment.bundle(old, tmp_path / "bundle")
     assert (bundle / "top.bin").read_bytes() == before[0]["bitstream/top.bin"]
     assert (artifacts_in(old), artifacts_in(old / ".nearfab/dataset")) == before
 
@@ -55,7 +55,7 @@ def test_new_settings_start_from_the_files_of_0_2_0_and_leave_its_bitstream_at_h
     stages = api.quantize(out=old, settings=settings).report["stages"]
     assert [stage.get("made_by") for stage in stages.values()] == ["0.2.0"] * 3 + [None]
     assert (old / "model.keras").read_bytes() == before["model.keras"]
-    bundle = artifacts.bundle(old, tmp_path / "bundle")
+    bundle = deployment.bundle(old, tmp_path / "bundle")
     assert (bundle / "top.bin").read_bytes() == before["bitstream/top.bin"]
     api.run(out=old, settings=dict.fromkeys(settings))
     assert artifacts_in(old) == before

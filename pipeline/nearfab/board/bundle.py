@@ -9,6 +9,7 @@ from string import Template
 from nearfab.board.c_header import c_header
 from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 from nearfab.core.board import Board
+from nearfab.core.certainty import CERTAINTY_FILE, Certainty
 from nearfab.core.errors import BadInput
 from nearfab.core.files import HW
 from nearfab.core.ports import VECTORS
@@ -19,15 +20,20 @@ from nearfab.toolchain.loader import LOADER_FILE, WEIGHTS_FILE
 
 _PACKAGE = Path(__file__).parents[1]
 _MODULES = (
-    *("board/driver.py", "board/protocol.py"),
-    *("core/errors.py", "core/preparation.py", "toolchain/loader.py"),
+    *("board/driver.py", "board/pipes.py", "board/protocol.py", "board/session.py"),
+    *("core/certainty.py", "core/errors.py", "core/preparation.py", "toolchain/loader.py"),
 )
 _LASTING = "`flash.py` loads the FPGA's RAM; add `--to flash` to make the design last."
 _REQUIREMENTS = "numpy\npillow\npyserial\n"
 
 
 def write_bundle(
-    run: Path, board: Board, preparation: Path, classes: Sequence[str], destination: Path
+    run: Path,
+    board: Board,
+    preparation: Path,
+    classes: Sequence[str],
+    certainty: Certainty,
+    destination: Path,
 ) -> Path:
     """`run` is a run folder. `destination` appears whole or not at all, and replaces nothing."""
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
@@ -46,6 +52,7 @@ def write_bundle(
     }
     texts = {
         "classes.json": json.dumps(list(classes), indent=2) + "\n",
+        CERTAINTY_FILE: certainty.to_json(),
         "requirements.txt": _REQUIREMENTS,
         "README.md": _readme(board, bitstream, info, weights_at),
         "c/nearfab_design.h": c_header(info, classes, Preparation.load(preparation)),

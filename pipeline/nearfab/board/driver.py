@@ -1,4 +1,4 @@
-"""The host's side of the serial link, for real and simulated boards alike.
+"""What a host calls to use a board, real or simulated.
 
 Deployment bundles carry this module, so it needs nothing but NumPy and pyserial.
 """
@@ -6,31 +6,31 @@ Deployment bundles carry this module, so it needs nothing but NumPy and pyserial
 import contextlib
 import logging
 import secrets
-import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
-import serial
 from numpy.typing import NDArray
 
 from nearfab.board import protocol
-from nearfab.board.protocol import DeviceInfo, Kind, Packet, Weights
+from nearfab.board.pipes import Pipe, SerialPipe, open_spi
+from nearfab.board.protocol import CameraStatus, DeviceInfo, Kind, Packet, Sensor, Weights
+from nearfab.board.session import Fault, Session
 from nearfab.core.errors import BadInput, NearfabError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SILENCES_PER_TIMEOUT = 8
-_MAX_IN_FLIGHT = protocol.NUMBERS - 1
-# Unread replies wait in the bridge and in the operating system, which hold about this much.
-_REPLY_BYTES_IN_FLIGHT = 4096
 # A flash that is full of weights takes under 10 s at the slowest clock.
 _LOADING_SECONDS = 20
+# A sensor's set-up and a wait for two of its frames both fit in this many timeouts.
+_CAMERA_TIMEOUTS = 5
+_BROKEN_FIELDS_IN_A_ROW = 3
 _REWRITE = "Write this design's weights.bin to the flash, as `nearfab flash` does."
+_CHECK_CAMERA = "Check its power, and its wiring against wiring.json."
 _WEIGHTS_FAULTS: dict[int, str] = {
     Weights.LOADING: f"The board is still loading its weights after {_LOADING_SECONDS} s: its "
     "flash does not answer. Switch it off and on.",
@@ -54,62 +54,6 @@ class BadWeights(DeviceError):
     """The board runs this bitstream, but its weights are missing, damaged or another model's."""
 
 
-class _Fault(Exception):
-    """Something that a reset of the link may cure."""
-
-
-class Pipe(Protocol):
-    """Bytes to and from a board."""
-
-    def write(self, data: bytes) -> None: ...
-
-    def read(self) -> bytes:
-        """Whatever has arrived, after a brief wait at most."""
-
-    def now(self) -> float:
-        """Seconds, on the clock that the board lives by."""
-
-    def close(self) -> None: ...
-
-
-class SerialPipe:
-    def __init__(self, port: str, baud: int, write_timeout: float) -> None:
-        try:
-            self._port = serial.Serial(
-                None, baud, timeout=0.02, write_timeout=write_timeout, exclusive=True
-            )
-            # Some boards wire these two to the FPGA, or to the reset of a chip beside it.
-            self._port.dtr = self._port.rts = False
-            self._port.port = port
-            self._port.open()
-        except (OSError, ValueError) as error:
-            raise BadInput(f"Cannot open {port} at {baud} baud: {error}") from None
-        # FTDI bridges otherwise sit on a short reply for 16 ms. Only Linux has this call.
-        with contextlib.suppress(ValueError, AttributeError, NotImplementedError):
-            self._port.set_low_latency_mode(True)
-
-    def write(self, data: bytes) -> None:
-        with self._errors():
-            self._port.write(data)
-
-    def read(self) -> bytes:
-        with self._errors():
-            return self._port.read(max(1, self._port.in_waiting))
-
-    def now(self) -> float:
-        return time.monotonic()
-
-    def close(self) -> None:
-        self._port.close()
-
-    @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise DeviceError(f"Lost {self._port.port}: {error}") from None
-
-
 @dataclass(frozen=True)
 class Counters:
     """Measured on the device, with pixels offered and logits taken in every cycle."""
@@ -124,14 +68,18 @@ class Device:
     It waits for a board that is still loading its weights.
     After a fault it resets the link and repeats what is unanswered. It raises DeviceError when
     there has been no answer for `timeout` seconds, beyond the time that the data itself needs.
+    `slowdown` is how many times slower the pipe is than the design allows.
     """
 
-    def __init__(self, pipe: Pipe, info: DeviceInfo, timeout: float = 4) -> None:
-        self.pipe, self.info, self.timeout = pipe, info, timeout
+    def __init__(
+        self, pipe: Pipe, info: DeviceInfo, timeout: float = 4, slowdown: float = 1
+    ) -> None:
+        self.pipe, self.info, self.timeout, self._slowdown = pipe, info, timeout, slowdown
+        self._fields = info.camera_fields or 1
         self.faults: list[str] = []
         """What it has recovered from, oldest first."""
         self._tag = secrets.randbelow(protocol.NUMBERS)
-        self._session: _Session | None = None
+        self._session: Session | None = None
         self._loading_seen = pipe.now()
         try:
             self._session = self._retrying(self._identify, self._patience())
@@ -141,8 +89,15 @@ class Device:
 
     @classmethod
     def open(cls, port: str, device_file: Path | str, timeout: float = 4) -> Self:
-        """`device_file` is the device.json beside the bitstream."""
+        """`device_file` is the device.json beside the bitstream.
+
+        For an SPI design, `port` is like /dev/spidev0.0, or /dev/spidev0.0@8 for a clock of 8 MHz.
+        Any other is a serial port that relays to it, as that of `nearfab simulate` does.
+        """
         info = DeviceInfo.load(Path(device_file))
+        if info.host == "spi" and "spidev" in Path(port).name:
+            pipe, hz = open_spi(port, info.spi_hz)
+            return cls(pipe, info, timeout, info.spi_hz / hz)
         longest = timeout + transit_seconds(info)
         return cls(SerialPipe(port, info.baud, longest), info, timeout)
 
@@ -153,6 +108,11 @@ class Device:
         self.close()
 
     def close(self) -> None:
+        """A design with a camera goes back to answering by itself."""
+        if self.info.camera:
+            self._session = None
+            with contextlib.suppress(OSError):
+                self.pipe.write(protocol.RESTART)
         self.pipe.close()
 
     def logits(
@@ -172,8 +132,9 @@ class Device:
 
         while len(replies) < len(samples):
             try:
-                exchange(len(samples))
-            except _Fault as fault:
+                with _port_errors():
+                    exchange(len(samples))
+            except Fault as fault:
                 # One image alone makes progress where a fault in the next would undo it.
                 self._retrying(lambda: exchange(1), self._patience(), fault)
         return self._values(b"".join(replies))
@@ -188,36 +149,115 @@ class Device:
         if not 0 < frames < protocol.NUMBERS:
             raise BadInput(f"A burst has 1 to {protocol.NUMBERS - 1} frames, not {frames}.")
         patience = self._patience(frames)
+        request = Packet(Kind.BURST, frames)
+        return self._retrying(lambda: self._start_loaded(request, patience), patience).status.cycles
 
-        def measure() -> int:
-            self._session = None
-            session = _Session(self.pipe, self.info, patience, Packet(Kind.BURST, frames))
-            if session.is_loading:
-                self._identify()
-                raise _Fault("it was reset")
-            return session.cycles
+    def camera_status(self) -> CameraStatus:
+        """The latest answer, and how the camera is doing. It lets the camera have the core."""
+        if not self.info.camera:
+            raise BadInput("This design has no camera. Build it with --set device.camera=NAME.")
+        self._session = None
+        return self._retrying(self._identify, self._patience()).status.camera
 
-        return self._retrying(measure, patience)
+    def camera_answer(self) -> CameraStatus:
+        """Waits for the next answer to one of the camera's frames."""
+        deadline = self.pipe.now() + self._camera_patience()
+        before = self._running_camera().count
+        while self.pipe.now() < deadline:
+            status = self._running_camera()
+            if before is None:
+                before = status.count
+            elif status.count not in (None, before):
+                return status
+        raise DeviceError(f"The camera gives no whole frame. {_CHECK_CAMERA}")
 
-    def _identify(self) -> "_Session":
+    def frame(self) -> NDArray[np.uint8]:
+        """A picture from the camera as the network would get it, by row, column and channel.
+
+        Where the link is slower than the sensor, its rows come from several frames in turn.
+        """
+        self._running_camera()
+        picture, phase, failures = np.zeros(self.info.shape, np.uint8), 0, 0
+        while phase < self._fields:
+            rows, samples = picture[phase :: self._fields], self._field(phase)
+            if len(samples) == rows.size:
+                rows[:] = np.frombuffer(samples, np.uint8).reshape(rows.shape)
+                phase, failures = phase + 1, 0
+            elif (failures := failures + 1) == _BROKEN_FIELDS_IN_A_ROW:
+                if self._fields == protocol.MOST_FIELDS:
+                    self._fields = self.info.camera_fields or 1
+                    raise DeviceError(
+                        f"The camera's frames do not arrive whole. {_CHECK_CAMERA} If that is "
+                        "right, the link is too slow for them."
+                    )
+                # The link may be slower than its rate says, so ask for fewer rows at a time.
+                self._fields, phase, failures = 2 * self._fields, 0, 0
+        return picture
+
+    def _field(self, phase: int) -> bytes:
+        """Empty if the frame was broken."""
+        request = Packet(Kind.CAPTURE, (self._fields - 1) * protocol.MOST_FIELDS + phase)
+        patience = self._camera_patience()
+
+        def capture() -> bytes:
+            try:
+                session = self._start_loaded(request, patience)
+            except Fault:
+                self._running_camera()
+                raise
+            return session.samples if session.status.camera.whole else b""
+
+        return self._retrying(capture, patience)
+
+    def _running_camera(self) -> CameraStatus:
+        deadline = self.pipe.now() + self._camera_patience()
+        while (status := self.camera_status()).sensor != Sensor.RUNNING:
+            if status.sensor == Sensor.MISSING or self.pipe.now() > deadline:
+                raise DeviceError(f"The {self.info.camera} does not answer. {_CHECK_CAMERA}")
+        return status
+
+    def _camera_patience(self) -> float:
+        return _CAMERA_TIMEOUTS * self.timeout + self._patience()
+
+    def _start(self, control: Packet, patience: float) -> Session | None:
+        """None while the board is loading its weights."""
+        self._session, info = None, self.info
+        session = Session(self.pipe, info, patience, control)
+        status = session.status
+        if status.design != info.design:
+            raise WrongDesign(
+                f"The board runs design {status.design}, not {info.design}. Load this design's "
+                "bitstream."
+            )
+        if info.weights:
+            if status.weights_state == Weights.LOADING:
+                return None
+            _check_weights(info, status.weights, status.weights_state)
+        return session
+
+    def _start_loaded(self, control: Packet, patience: float) -> Session:
+        if session := self._start(control, patience):
+            return session
+        self._identify()
+        raise Fault("it was reset")
+
+    def _identify(self) -> Session:
         deadline = self.pipe.now() + _LOADING_SECONDS
         while self.pipe.now() < deadline:
             # A new tag tells this reply from a late one to an earlier request.
             self._tag = (self._tag + 1) % protocol.NUMBERS
-            request = Packet(Kind.IDENTIFY, self._tag)
-            session = _Session(self.pipe, self.info, self._patience(), request)
-            if not session.is_loading:
+            if session := self._start(Packet(Kind.IDENTIFY, self._tag), self._patience()):
                 return session
             self._loading_seen = self.pipe.now()
         raise BadWeights(_WEIGHTS_FAULTS[Weights.LOADING])
 
     def _patience(self, frames: int = 1) -> float:
         """How long to wait for one reply."""
-        return self.timeout / _SILENCES_PER_TIMEOUT + transit_seconds(self.info, frames)
+        return self.timeout / _SILENCES_PER_TIMEOUT + transit_seconds(
+            self.info, frames, self._slowdown
+        )
 
-    def _retrying(
-        self, attempt: Callable[[], T], patience: float, fault: _Fault | None = None
-    ) -> T:
+    def _retrying(self, attempt: Callable[[], T], patience: float, fault: Fault | None = None) -> T:
         # One wait may have come before this, and a last attempt may wait twice.
         start, allowed = self.pipe.now(), (_SILENCES_PER_TIMEOUT - 3) * patience
         while True:
@@ -225,8 +265,9 @@ class Device:
                 self.faults.append(str(fault))
                 log.debug("Resetting the link: %s.", fault)
             try:
-                return attempt()
-            except _Fault as error:
+                with _port_errors():
+                    return attempt()
+            except Fault as error:
                 fault = error
                 if self.pipe.now() > max(start, self._loading_seen) + allowed:
                     raise DeviceError(f"The board is not working: {fault}.") from None
@@ -253,11 +294,19 @@ class Device:
         return np.ldexp(integers.astype(np.float64), info.logit_exponent)
 
 
-def transit_seconds(info: DeviceInfo, frames: int = 1) -> float:
+def transit_seconds(info: DeviceInfo, frames: int = 1, slowdown: float = 1) -> float:
     """For a full window to drain, and then an image and its reply with every byte escaped."""
     wire_bytes = info.window_bytes + 2 * (info.image_bytes + info.classes * info.logit_bytes)
     core_seconds = (frames + 1) * info.latency_cycles / (info.clock_mhz * 1e6)
-    return wire_bytes * protocol.BITS_PER_BYTE / info.baud + core_seconds
+    return wire_bytes * slowdown / info.bytes_per_second + core_seconds
+
+
+@contextlib.contextmanager
+def _port_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DeviceError(f"Lost the board's port: {error}") from None
 
 
 def _check_weights(info: DeviceInfo, identity: str, state: int) -> None:
@@ -268,106 +317,3 @@ def _check_weights(info: DeviceInfo, identity: str, state: int) -> None:
             f"The board has the weights of another model: {identity}, not {info.weights}. "
             + _REWRITE
         )
-
-
-class _Session:
-    """The link from one reset until its first fault."""
-
-    def __init__(self, pipe: Pipe, info: DeviceInfo, patience: float, control: Packet) -> None:
-        self._pipe, self._info, self._patience = pipe, info, patience
-        self._received = bytearray()
-        self._number = control.number
-        request = control.encode()
-        pipe.write(protocol.RESTART + request)
-        status = self._await_status(control)
-        design = status[: protocol.DESIGN_BYTES].hex()
-        if design != info.design:
-            raise WrongDesign(
-                f"The board runs design {design}, not {info.design}. Load this design's bitstream."
-            )
-        cycles = status[protocol.DESIGN_BYTES : protocol.STATUS_BYTES]
-        self.cycles = int.from_bytes(cycles, "little")
-        self.is_loading = bool(info.weights) and status[-1] == Weights.LOADING
-        if info.weights and not self.is_loading:
-            _check_weights(info, status[protocol.STATUS_BYTES : -1].hex(), status[-1])
-        # Bytes since the reset: sent, and known to have left the device's buffer.
-        self._sent = self._taken = len(request)
-        self._credited = 0
-
-    def classify(self, images: NDArray[Any]) -> Iterator[bytes]:
-        info = self._info
-        reply_bytes = info.classes * info.logit_bytes
-        depth = min(_MAX_IN_FLIGHT, 2 + _REPLY_BYTES_IN_FLIGHT // reply_bytes)
-        unsent = bytearray()
-        ends: deque[int] = deque()
-        queued = 0
-        deadline = self._pipe.now() + self._patience
-        while ends or queued < len(images):
-            while queued < len(images) and len(ends) < depth and len(unsent) < info.window_bytes:
-                number = (self._number + len(ends)) % protocol.NUMBERS
-                unsent += Packet(Kind.IMAGE, number, images[queued].tobytes()).encode()
-                ends.append(self._sent + len(unsent))
-                queued += 1
-            self._send(unsent)
-            # A reply that has arrived counts, however late the host is to look at it.
-            overdue = self._pipe.now() > deadline
-            for reply in self._replies():
-                if not ends or (reply.kind, reply.number) != (Kind.IMAGE, self._number):
-                    raise _Fault("a reply came out of sequence")
-                if len(reply.payload) != reply_bytes:
-                    raise _Fault("a reply had the wrong length")
-                self._number = (self._number + 1) % protocol.NUMBERS
-                self._taken = max(self._taken, ends.popleft())
-                yield reply.payload
-                overdue, deadline = False, self._pipe.now() + self._patience
-            if overdue:
-                raise _Fault("it stopped answering")
-
-    def _send(self, unsent: bytearray) -> None:
-        room = self._taken + self._info.window_bytes - self._sent
-        if data := bytes(unsent[:room]):
-            self._pipe.write(data)
-            self._sent += len(data)
-            del unsent[:room]
-
-    def _replies(self) -> Iterator[Packet]:
-        data, rejected, _ = self._pipe.read().partition(bytes([protocol.RESET]))
-        self._credited += data.count(protocol.CREDIT) * self._info.credit_bytes
-        if self._credited > self._sent:
-            raise _Fault("it sent more credits than it had bytes")
-        self._taken = max(self._taken, self._credited)
-        for packet in self._packets(data):
-            if packet is None:
-                raise _Fault("a reply failed its CRC")
-            yield packet
-        if rejected:
-            raise _Fault("it rejected a damaged request, or was reset")
-
-    def _packets(self, data: bytes) -> list[Packet | None]:
-        self._received += data.replace(bytes([protocol.CREDIT]), b"")
-        if protocol.END not in data:
-            return []
-        *whole, self._received = self._received.split(bytes([protocol.END]))
-        return [Packet.decode(bytes(wire)) for wire in whole]
-
-    def _await_status(self, control: Packet) -> bytes:
-        """Skips whatever was still on its way from before the reset."""
-        deadline = self._pipe.now() + self._patience
-        heard = overdue = False
-        while not overdue:
-            overdue = self._pipe.now() > deadline
-            data = self._pipe.read()
-            heard |= bool(data)
-            for reply in filter(None, self._packets(data)):
-                # The status of another design may have another length.
-                ours = reply.payload.hex().startswith(self._info.design)
-                size = len(reply.payload)
-                fits = size == self._info.status_bytes if ours else size >= protocol.STATUS_BYTES
-                if fits and (reply.kind, reply.number) == (control.kind, control.number):
-                    return reply.payload
-        if heard:
-            raise _Fault(
-                "it sends bytes, but no valid reply; it may run another bitstream, or the port "
-                f"may not manage {self._info.baud} baud"
-            )
-        raise _Fault("it is silent; check the port, and that this design's bitstream is loaded")

@@ -7,6 +7,7 @@ import binascii
 import json
 import math
 import re
+import struct
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -42,7 +43,10 @@ WEIGHTS_STATUS_BYTES = IDENTITY_BYTES + 1
 """What a design that loads its weights adds to its status: their identity, and their state."""
 CAMERA_STATUS_BYTES = 24
 """The whole status of a design with a camera, whether or not it loads its weights."""
+CAMERA_STATUS_START = STATUS_BYTES + WEIGHTS_STATUS_BYTES
 ANSWER_COUNTS = 16
+CLASS_BITS = 12
+MOST_FIELDS = 8
 
 # 0xFF has one falling edge, so a receiver that has lost the byte boundaries finds them again.
 RESTART = bytes([0xFF, 0xFF, RESET])
@@ -105,6 +109,54 @@ class Packet:
         if len(body) < FRAMING_BYTES - 1 or binascii.crc_hqx(body, CRC_START):
             return None
         return cls(body[0] >> NUMBER_BITS, body[0] % NUMBERS, body[1:-2])
+
+
+@dataclass(frozen=True)
+class CameraStatus:
+    sensor: Sensor
+    dropped: int
+    """Frames that came while the core was busy. It wraps at 65,536."""
+    broken: int
+    """Frames of the wrong length, or not taken as fast as they came. It wraps at 256."""
+    count: int | None
+    """Answers so far, modulo 16. None if one came while this was being read."""
+    label: int
+    sure: bool
+    whole: bool
+    """Whether the frame that was captured had the right length."""
+
+
+@dataclass(frozen=True)
+class Status:
+    """Only a design that has weights or a camera has their parts."""
+
+    payload: bytes
+
+    @property
+    def design(self) -> str:
+        return self.payload[:DESIGN_BYTES].hex()
+
+    @property
+    def cycles(self) -> int:
+        return int.from_bytes(self.payload[DESIGN_BYTES:STATUS_BYTES], "little")
+
+    @property
+    def weights(self) -> str:
+        return self.payload[STATUS_BYTES : STATUS_BYTES + IDENTITY_BYTES].hex()
+
+    @property
+    def weights_state(self) -> int:
+        return self.payload[STATUS_BYTES + IDENTITY_BYTES]
+
+    @property
+    def camera(self) -> CameraStatus:
+        flags, answer, dropped, broken, sensor = struct.unpack(
+            "<BHHBB", self.payload[CAMERA_STATUS_START:]
+        )
+        (count_after, label), count = divmod(answer, 1 << CLASS_BITS), flags % ANSWER_COUNTS
+        sure, whole = bool(flags & 0x10), bool(flags & 0x20)
+        settled = count if count == count_after else None
+        return CameraStatus(Sensor(sensor), dropped, broken, settled, label, sure, whole)
 
 
 @dataclass(frozen=True, kw_only=True)

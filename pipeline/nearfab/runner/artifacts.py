@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nearfab.core.board import Board, load_board
 from nearfab.core.errors import BadInput
-from nearfab.runner.deployed import PREPARATION, holder, observations
+from nearfab.runner.deployed import holder, observations
 from nearfab.runner.folder import DATASET, RunFolder
 from nearfab.runner.hashing import file_digest
 from nearfab.runner.options import RememberedOptions
@@ -15,9 +15,6 @@ from nearfab.runner.stage import Pipeline
 def output(folder: RunFolder, name: str) -> Path:
     """An output that passed its gate, and is still as it was then."""
     record = folder.maker(name)
-    for other in () if record else folder.records():
-        if name == "hls" and (reason := other.figures.get("vitis_left_out")):
-            raise BadInput(reason)
     if not record or not folder.is_whole(record):
         raise BadInput(f"{folder.root} has no {name}; `nearfab run` makes it.")
     folder.require_unchanged(record)
@@ -46,16 +43,6 @@ def deployment_warnings(out: Path, pipeline: Pipeline) -> list[str]:
 def bitstream(out: Path) -> tuple[Path, Board]:
     folder = deployable(out)
     return output(folder, "bitstream"), board_as_built(folder)
-
-
-def bundle(out: Path, destination: Path) -> Path:
-    from nearfab.board.bundle import write_bundle
-
-    folder = deployable(out)
-    for name in ("rtl", "bitstream"):
-        output(folder, name)
-    board = board_as_built(folder)
-    return write_bundle(folder.root, board, folder.root / PREPARATION, classes(folder), destination)
 
 
 def classes(folder: RunFolder) -> list[str]:

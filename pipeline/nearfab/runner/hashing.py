@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from functools import cache
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -22,8 +23,23 @@ def _plain(value: object) -> object:
     if isinstance(value, BaseModel):
         return value.model_dump()
     if isinstance(value, Path):
-        return file_digest(value)
+        return _folder_contents(value) if value.is_dir() else file_digest(value)
     raise TypeError(f"A stage cannot depend on a {type(value).__name__}.")
+
+
+def _folder_contents(folder: Path) -> dict[str, str]:
+    files = {path.relative_to(folder): path for path in folder.rglob("*") if path.is_file()}
+    return {
+        name.as_posix(): _digest_at(path, stamp(path.stat()))
+        for name, path in files.items()
+        if not any(part.startswith(".") for part in name.parts)
+    }
+
+
+@cache
+def _digest_at(path: Path, stamped: str) -> str:
+    """A key is worked out many times in one command."""
+    return file_digest(path)
 
 
 def stamp(status: os.stat_result) -> str:

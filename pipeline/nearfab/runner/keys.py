@@ -17,6 +17,7 @@ class Keys:
         self.settings, self.board = run.settings, run.board
         self._gate_settings = [name for stage in stages for name in stage.gate_settings]
         planner = next(index for index, stage in enumerate(stages) if stage.plans)
+        (self._planned_for,) = stages[planner - 1].outputs
         self._planned = {stage.name for stage in stages[planner:]}
 
     def of(self, stage: Stage) -> str:
@@ -33,7 +34,7 @@ class Keys:
 
     def of_plan(self) -> str:
         firmware = self._for_building(self.settings).firmware
-        return digest([self.run.digest("quantized.onnx"), self.board, firmware])
+        return digest([self.run.digest(self._planned_for), self.board, firmware])
 
     @property
     def replanned(self) -> Changes:

@@ -14,7 +14,7 @@ from nearfab.core.settings.section import parse_toml
 Tree = dict[str, Any]
 """None, as a value, puts a setting back to its default."""
 
-_ONLY_PATHS = ("data.test", "data.validation", "firmware.plan")
+_ONLY_PATHS = ("data.test", "data.validation", "firmware.plan", "answer.unknown")
 PATH_SETTINGS = ("model", "board", "data.source", *_ONLY_PATHS)
 
 

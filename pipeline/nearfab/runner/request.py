@@ -66,12 +66,16 @@ class Request:
 
 
 def resolve(folder: RunFolder, data: Data, options: Options) -> Request:
-    if unknown := set(options) - set(Options.__annotations__):
-        raise TypeError(f"There is no option {unknown.pop()!r}.")
+    if strange := set(options) - set(Options.__annotations__):
+        raise TypeError(f"There is no option {strange.pop()!r}.")
     remembered = RememberedOptions.of(folder)
     remembered.version = version()
     named = _take_in(remembered, folder, data, options)
     config = remembered.parse()
+    if (unknown := config.answer.unknown) and not unknown.is_dir():
+        raise BadInput(
+            f"answer.unknown is {unknown}, which is no folder. `--set answer.unknown=` forgets it."
+        )
     if Path(config.model).exists() and config.model not in ("estimate", *recipe_names()):
         file_format(Path(config.model))  # Refuses what is not worth copying.
     files = {role: remembered.file(role, path, folder) for role, path in _files(config).items()}

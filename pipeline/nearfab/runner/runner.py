@@ -175,7 +175,8 @@ class Runner:
 
     def _keep_deployed(self) -> None:
         for index, stage in enumerate(self.stages):
-            if stage.deploys and any(map(self._is_due, self.stages[: index + 1])):
+            earlier = self.stages[: index + 1]
+            if stage.deploys and any(self._is_due(s) or self._has_new_gate(s) for s in earlier):
                 deployed.keep_last(self.folder, stage.deploys)
 
     def _hand_over(self) -> None:
@@ -281,6 +282,7 @@ class Runner:
         if self._has_new_gate(stage):
             record = judge_again(stage, self.run, record, self.keys.of_gate(stage))
             _tell(stage, record, "checked again")
+            self.settle()  # A later stage may depend on what the gate records.
         else:
             kept = f"kept from {record.made_by}"
             _tell(stage, record, kept if record.is_inherited else "up to date")

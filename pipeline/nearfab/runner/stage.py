@@ -41,6 +41,8 @@ class Job:
     """Entries for report.json's "network", "firmware" or "device". Later stages' entries win."""
     detail: dict[str, Any] = field(default_factory=dict)
     """What only report.html shows. Like the rest, it is JSON, and may hold NumPy values."""
+    test_logits: NDArray[Any] | None = None
+    """Those of the whole test split, once they have been scored. They are not recorded."""
 
     def score(self, logits: NDArray[Any], indices: NDArray[np.intp] | None = None) -> None:
         """Record the accuracy of logits for the whole test split, or for `indices` of it."""
@@ -53,6 +55,7 @@ class Job:
             return
         self.figures["accuracy"] = metrics.accuracy(logits, labels)
         if indices is None:
+            self.test_logits = logits
             self.figures["balanced_accuracy"] = metrics.balanced_accuracy(logits, labels)
             self.figures["uneven_classes"] = metrics.uneven(labels)
             self.detail["predictions"] = logits.argmax(axis=1)

@@ -15,6 +15,7 @@ from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.ports import CORE_VERILOG, SELF_TEST, VECTORS
 from nearfab.core.settings.device import DeviceSettings
 from nearfab.shell import baud
+from nearfab.shell.answer.table import Meaning
 from nearfab.shell.design import SOURCES, Design, write_design, write_verilog
 from nearfab.sim import gate_level
 from nearfab.sim.connect import simulate
@@ -46,6 +47,7 @@ def build_bitstream(
     goal_mhz: float | None = None,
     latency_cycles: int = 0,
     fit: Fit = "crop",
+    meaning: Meaning | None = None,
 ) -> Bitstream:
     """Builds in `folder`, from the core.v and core.json in `rtl`. Raises DoesNotFit.
 
@@ -54,7 +56,7 @@ def build_bitstream(
     An engine whose program is not in the bitstream is routed once, and then comes from a cache.
     """
     settings = settings or DeviceSettings()
-    design = write_design(rtl, board, folder, settings, latency_cycles, fit=fit)
+    design = write_design(rtl, board, folder, settings, latency_cycles, fit=fit, meaning=meaning)
     family = design.family
     if isinstance(family, VendorFamily):
         return family.build(folder, design.planned.pll.mhz, design.planned.baud)

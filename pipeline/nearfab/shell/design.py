@@ -33,6 +33,7 @@ from nearfab.core.ports import (
 )
 from nearfab.core.settings.device import DeviceSettings
 from nearfab.shell import baud
+from nearfab.shell.answer.table import AnswerSpec, Meaning
 from nearfab.shell.camera.camera import CameraSpec
 from nearfab.shell.link.link import Link, LinkSpec
 from nearfab.shell.store import image
@@ -92,10 +93,12 @@ def write_design(
     latency_cycles: int = 0,
     *,
     fit: Fit = "crop",
+    meaning: Meaning | None = None,
 ) -> Design:
     """Fills `folder` with Verilog, constraints and device.json: enough to simulate or to build.
 
-    `fit` is how a camera's frames are brought to the core's shape.
+    `fit` is how a camera's frames are brought to the core's shape, and `meaning` how they are
+    answered.
     """
     settings = settings or DeviceSettings()
     core, description = _compiled(rtl, CORE_VERILOG), _compiled(rtl, CORE_PORTS)
@@ -104,12 +107,14 @@ def write_design(
     family, groups = family_of(board), pin_groups(settings)
     timings = baud.timings(family, settings)
     camera = CameraSpec.of(settings.camera, ports, fit, board.chip) if settings.camera else None
-    if camera:
+    answers = None
+    if camera and board.answer:
         timings = _within(timings, camera.clocks_mhz, "The camera needs")
+        answers = AnswerSpec.of(ports, meaning, len(board.answer.classes))
     buffer_bytes, spram = family.link.buffer_bytes, board.chip.sprams > 0
     store, weights = None, b""
     if ports.program:
-        store = StoreSpec.of(board, ports.program)
+        store = StoreSpec.of(board, ports.program, len(answers.table) if answers else 0)
         timings = _within(timings, store.clocks_mhz, "The board's memories need")
         groups += store.memories
         if ports.program.in_spram:
@@ -117,12 +122,17 @@ def write_design(
         # One bitstream serves every program, whatever its logits mean.
         engine = ports.model_dump_json(exclude={"classes", "logit_exponent"})
         description = image.MAGIC + engine.encode()
-    if camera:
-        description += f" {camera.view.sensor.name} {fit} {camera.speed}".encode()
+    if camera and answers:
+        description += f" {camera.view.sensor.name} {fit} {camera.speed} ".encode()
+        description += answers.built_in
+    if settings.host == "spi":
+        description += b" spi"
     planned = baud.fastest(timings, board.chip.clock_mhz) or timings[0]
     digest = hashlib.sha256(b"%d %d " % (protocol.FORMAT, buffer_bytes) + description + core)
     hashed = digest.digest()[: protocol.DESIGN_BYTES]
-    spec = LinkSpec(ports, hashed, planned.step_bits, buffer_bytes, spram)
+    spec = LinkSpec(
+        ports, hashed, planned.step_bits, buffer_bytes, spram, settings.host, camera, answers
+    )
     if store:
         weights = _weights(rtl, spec, store)
 
@@ -167,7 +177,8 @@ def _weights(rtl: Path, link: LinkSpec, store: StoreSpec) -> bytes:
     whole = len(resident) % word == len(streamed) % word == 0
     if not (whole and 0 < len(resident) <= word * store.program.resident_words):
         raise BadInput(f"The program in {rtl} does not suit the core beside it. Compile it again.")
-    weights = image.weights_image(link.design, link.ports, resident, streamed)
+    table = link.answers.table if link.answers else b""
+    weights = image.weights_image(link.design, link.ports, resident, streamed, table)
     if len(weights) > store.flash_bytes:
         raise DoesNotFit(
             f"The weights take {len(weights):,} bytes, and the flash has room for "

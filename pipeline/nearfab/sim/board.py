@@ -11,6 +11,7 @@ from typing import NamedTuple, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from nearfab.board.pipes import Pipe, SpiPipe
 from nearfab.board.protocol import DEVICE_FILE, DeviceInfo, baud_step
 from nearfab.core.camera import SENSORS, Fit, View
 from nearfab.core.files import HW
@@ -80,6 +81,10 @@ class SimulatedBoard:
         for close, handle in closings:
             weakref.finalize(board, close, handle)
         return board
+
+    def host_pipe(self) -> Pipe:
+        """To whichever port the design gives its host."""
+        return SpiPipe(self.transfer, self.now) if self.info.host == "spi" else self
 
     def set_host_baud(self, baud: float) -> None:
         self._library.board_set_rate(self._handle, c_double(self.info.clock_mhz * 1e6 / baud))

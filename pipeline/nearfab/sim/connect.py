@@ -17,7 +17,7 @@ def open_device(
     if port is not None:
         return Device.open(port, folder / DEVICE_FILE, timeout)
     simulated = simulate(folder, board, level)
-    return Device(simulated, simulated.info, TIMEOUT)
+    return Device(simulated.host_pipe(), simulated.info, TIMEOUT)
 
 
 def simulate(folder: Path, board: Board, level: str) -> SimulatedBoard:

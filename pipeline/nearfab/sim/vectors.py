@@ -19,7 +19,7 @@ def check_vectors(simulated: SimulatedBoard, vectors: Path, subject: str, advice
     with np.load(vectors) as saved:
         images, expected = saved["images"][:count], saved["logits"][:count]
     try:
-        logits = Device(simulated, info, TIMEOUT).logits(images)
+        logits = Device(simulated.host_pipe(), info, TIMEOUT).logits(images)
     except DeviceError as error:
         raise GateFailed(f"{subject} fails in simulation. {error}") from None
     if wrong := np.any(logits != expected, axis=1).sum():

@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.peripherals import pin_groups
+from nearfab.runner.artifacts import classes
 from nearfab.runner.run import Run
 from nearfab.runner.stage import Job, Replan, Stage
+from nearfab.stages.certainty import certainty_of, recorded_rule
 
 if TYPE_CHECKING:
     from nearfab.core.camera import Fit
+    from nearfab.shell.answer.table import Meaning
     from nearfab.toolchain.routing import Overflow
 
 _RESOURCES = ("luts", "dsps", "brams")
@@ -42,7 +45,16 @@ def _peripherals(run: Run) -> list[object]:
     if not (groups := pin_groups(settings)):
         return []
     pins = [getattr(run.board, group) for group in groups]
-    return [settings.camera, settings.host, _fit(run), pins, run.board.header]
+    meaning = settings.camera and [recorded_rule(run.folder), classes(run.folder)]
+    return [settings.camera, settings.host, _fit(run), pins, run.board.header, meaning]
+
+
+def _meaning(run: Run) -> Meaning | None:
+    from nearfab.shell.answer.table import Meaning
+
+    if not run.settings.device.camera:
+        return None
+    return Meaning(certainty_of(run.folder), classes(run.folder))
 
 
 def _vendor_project(run: Run) -> Path | None:
@@ -99,6 +111,7 @@ def _build(job: Job) -> None:
             goal_mhz=rate and rate * interval / 1e6,
             latency_cycles=compiled["latency_cycles"],
             fit=_fit(run),
+            meaning=_meaning(run),
         )
     except Overflow as overflow:
         raise _replan(run, overflow) from None

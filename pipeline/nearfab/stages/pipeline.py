@@ -8,6 +8,7 @@ from nearfab.core.errors import BadInput
 from nearfab.runner.run import Run
 from nearfab.runner.stage import Pipeline, Stage
 from nearfab.stages import data, imported
+from nearfab.stages.certainty import with_calibration
 from nearfab.stages.hardware_gate import check_hardware
 from nearfab.stages.known_faults import known_faults
 
@@ -45,7 +46,7 @@ def _stage(name: str) -> Stage:
 
 def _quantize(run: Run) -> Stage:
     """Hardware begins here, so this is where a model that cannot be built is turned away."""
-    stage = imported.quantize_stage(run, _stage("quantize"))
+    stage = with_calibration(imported.quantize_stage(run, _stage("quantize")))
 
     def check(run: Run) -> None:
         check_hardware(run)

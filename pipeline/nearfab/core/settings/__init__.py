@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from nearfab.core.errors import BadInput
+from nearfab.core.settings.answer import AnswerSettings
 from nearfab.core.settings.data import DataSettings
 from nearfab.core.settings.device import DeviceSettings
 from nearfab.core.settings.estimate import EstimateSettings
@@ -20,6 +21,7 @@ class Settings(Section):
     estimate: EstimateSettings = EstimateSettings()
     train: TrainSettings = TrainSettings()
     quantize: QuantizeSettings = QuantizeSettings()
+    answer: AnswerSettings = AnswerSettings()
     firmware: FirmwareSettings = FirmwareSettings()
     device: DeviceSettings = DeviceSettings()
 

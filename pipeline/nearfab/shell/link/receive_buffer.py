@@ -1,12 +1,12 @@
 """The queue that holds the host's bytes while the core is busy."""
 
-from amaranth import Cat, ClockSignal, Const, Instance, Module, Mux, Signal, Value
+from amaranth import Const, Module, Mux, Signal, Value
 from amaranth.lib import memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 from amaranth.utils import exact_log2
 
+from nearfab.accelerator.parts.ram import spram
 from nearfab.board.protocol import CREDITS_PER_BUFFER
-from nearfab.core.board import SPRAM_WORDS
 
 
 class ReceiveBuffer(wiring.Component):
@@ -15,7 +15,7 @@ class ReceiveBuffer(wiring.Component):
     It has no "full": the host sends no more than its credits allow.
     """
 
-    def __init__(self, size: int, spram: bool) -> None:
+    def __init__(self, size: int, in_spram: bool) -> None:
         super().__init__(
             {
                 "i": In(stream.Signature(8, always_ready=True)),
@@ -23,7 +23,7 @@ class ReceiveBuffer(wiring.Component):
                 "credit": Out(stream.Signature(0)),
             }
         )
-        self._size, self._spram = size, spram
+        self._size, self._in_spram = size, in_spram
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
@@ -51,23 +51,9 @@ class ReceiveBuffer(wiring.Component):
         return m
 
     def _ram(self, m: Module, address: Value) -> Value:
-        if self._spram:
+        if self._in_spram:
             # The UltraPlus's big RAMs cannot be initialised, so weights have no use for them.
-            word = Signal(16)
-            m.submodules.ram = Instance(
-                "SB_SPRAM256KA",
-                i_CLOCK=ClockSignal(),
-                i_ADDRESS=Cat(address, Const(0, exact_log2(SPRAM_WORDS) - len(address))),
-                i_DATAIN=Cat(self.i.payload, Const(0, 8)),
-                i_MASKWREN=Const(0b0011, 4),
-                i_WREN=self.i.valid,
-                i_CHIPSELECT=Const(1),
-                i_STANDBY=Const(0),
-                i_SLEEP=Const(0),
-                i_POWEROFF=Const(1),  # Active low.
-                o_DATAOUT=word,
-            )
-            return word[:8]
+            return spram(m, address, self.i.payload, self.i.valid, Const(1))
         m.submodules.ram = ram = memory.Memory(
             shape=8, depth=self._size, init=[], attrs={"ram_style": "block"}
         )

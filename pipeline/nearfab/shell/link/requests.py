@@ -2,7 +2,7 @@
 
 import math
 
-from amaranth import Cat, Module, Signal
+from amaranth import Cat, Module, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -17,8 +17,8 @@ class Requests(wiring.Component):
     Anything else makes it offer one `fault`, and discard all further input until it is reset.
     """
 
-    def __init__(self, ports: CorePorts) -> None:
-        self._ports = ports
+    def __init__(self, ports: CorePorts, has_camera: bool) -> None:
+        self._ports, self._has_camera = ports, has_camera
         super().__init__(
             {
                 "i": In(stream.Signature(8)),
@@ -47,12 +47,16 @@ class Requests(wiring.Component):
         byte = Signal(8)
         m.d.comb += byte.eq(wire.flipped_if(escaped, self.i.payload))
 
+        is_control: Value = self.header.control
+        if self._has_camera:  # CAPTURE has only the lower bit of its kind set.
+            is_control |= self.header.burst
+
         crc, valid = wire.crc_register(), Signal()
         with m.If(got_end):
             m.d.sync += crc.eq(crc.init)
         with m.Elif(got_byte):
             m.d.sync += crc.eq(wire.crc_after(crc, byte))
-        m.d.sync += valid.eq((crc == 0) & (self.header.control | self.in_sequence))
+        m.d.sync += valid.eq((crc == 0) & (is_control | self.in_sequence))
 
         pixel_bytes = len(self.pixels.payload) // 8
         image_bytes = math.prod(self._ports.shape[:2]) * pixel_bytes
@@ -80,9 +84,9 @@ class Requests(wiring.Component):
                     m.d.sync += self.header.eq(byte)
                 expect_byte("dispatch")
             with m.State("dispatch"):
-                with m.If(self.header.control == self.wants_images):
+                with m.If(is_control == self.wants_images):
                     m.next = "fault"
-                with m.Elif(self.header.control):
+                with m.Elif(is_control):
                     m.next = "crc high"
                 with m.Else():
                     m.next = "pixels"

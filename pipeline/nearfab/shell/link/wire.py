@@ -2,6 +2,7 @@
 
 from amaranth import Signal, Value
 from amaranth.lib import data
+from amaranth.utils import exact_log2
 
 from nearfab.board import protocol
 
@@ -19,8 +20,10 @@ def crc_after(crc: Value, byte: Value) -> Value:
     return crc.shift_left(8) ^ top.shift_left(12) ^ top.shift_left(5) ^ top
 
 
-def is_reserved(byte: Value) -> Value:
-    return byte[2:] == protocol.END >> 2
+def is_reserved(byte: Value, first: int = protocol.END) -> Value:
+    """Whether it is one of the values from `first` to RESET."""
+    low_bits = exact_log2(protocol.RESET + 1 - first)
+    return byte[low_bits:] == first >> low_bits
 
 
 def flipped_if(escaped: Value, byte: Value) -> Value:

@@ -14,7 +14,7 @@ VERSION = 1
 MAGIC = b"NFW" + bytes([VERSION])
 HEADER_BYTES = 16
 FRAMING_BYTES = HEADER_BYTES + 4 * UNIT_BYTES
-"""All that the file holds besides the two parts."""
+"""All that the file holds besides the two parts and the table."""
 
 CRC_POLYNOMIAL = 0x04C11DB7
 CRC_START = 0xFFFFFFFF
@@ -22,13 +22,15 @@ CRC_START = 0xFFFFFFFF
 _MIRRORED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
-def weights_image(engine: bytes, ports: CorePorts, resident: bytes, streamed: bytes) -> bytes:
-    """`engine` is the design's hash."""
+def weights_image(
+    engine: bytes, ports: CorePorts, resident: bytes, streamed: bytes, table: bytes = b""
+) -> bytes:
+    """`engine` is the design's hash. A design with a camera has a `table` for its answers."""
     parts = b"".join(_unit(len(part) // UNIT_BYTES - 1) + part for part in (streamed, resident))
     # Two programs may differ only in what their logits mean.
     program = hashlib.sha256(b"%d %d " % (ports.classes, ports.logit_exponent) + parts).digest()
-    body = MAGIC + engine + _unit(FRAMING_BYTES + len(streamed) + len(resident)) + parts
-    body += program[:UNIT_BYTES]
+    size = FRAMING_BYTES + len(streamed) + len(resident) + len(table)
+    body = MAGIC + engine + _unit(size) + parts + program[:UNIT_BYTES] + table
     return body + checksum(body)
 
 

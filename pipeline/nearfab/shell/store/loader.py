@@ -3,6 +3,7 @@
 from amaranth import Cat, Const, Module, Mux, Signal, Value
 from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
+from amaranth.utils import exact_log2
 
 from nearfab.board.protocol import Weights
 from nearfab.shell.store import image
@@ -16,10 +17,12 @@ class Loader(wiring.Component):
 
     `word` has a whole word of a part in the one cycle of `resident` or `streamed`, and `unit` its
     latest bytes. If the verdict is good and `laps` is set, it then reads the streamed part again
-    and again, from its start whenever `restart` falls.
+    and again, from its start whenever `restart` falls. The bytes of the answers' table, if the file
+    has one, come on `table`.
     """
 
-    def __init__(self, word_bytes: int, most_bytes: int, laps: bool) -> None:
+    def __init__(self, word_bytes: int, most_bytes: int, laps: bool, table_bytes: int) -> None:
+        self._table_units = table_bytes // image.UNIT_BYTES
         self._most_units, self._laps = most_bytes // image.UNIT_BYTES, laps
         super().__init__(
             {
@@ -31,6 +34,7 @@ class Loader(wiring.Component):
                 "resident": Out(1),
                 "streamed": Out(1),
                 "unit": Out(stream.Signature(_UNIT_BITS, always_ready=True)),
+                "table": Out(stream.Signature(8, always_ready=True)),
                 "state": Out(Weights),
                 "identity": Out(_UNIT_BITS),
             }
@@ -56,7 +60,10 @@ class Loader(wiring.Component):
         # The units of a part that are still to come, less one. That is how the file gives it.
         left = Signal(range(-1, self._most_units), reset_less=True)
         got_length, got_unit, counted, in_resident = Signal(), Signal(), Signal(), Signal()
-        with m.If(got_length | got_unit):
+        got_table_unit = Signal()
+        m.d.sync += [got_table_unit.eq(0), self.table.valid.eq(0)]
+        m.d.comb += self.table.payload.eq(self.word[-8:])
+        with m.If(got_length | got_unit | got_table_unit):
             m.d.sync += left.eq(Mux(got_length, self.unit.payload, left - 1))
         m.d.sync += [got_length.eq(0), got_unit.eq(0), counted.eq(got_length | got_unit)]
 
@@ -118,7 +125,16 @@ class Loader(wiring.Component):
                     with m.Else():
                         m.next = "length"
             with m.State("program"):
-                after_unit("checksum")
+                after_unit("table" if self._table_units else "checksum")
+            if self._table_units:
+                # `left` counts on down from -1, and the table's size is a power of two.
+                with m.State("table"):
+                    m.d.sync += [
+                        self.table.valid.eq(valid & place[0]),
+                        got_table_unit.eq(unit_ends),
+                    ]
+                    with m.If(left[: exact_log2(self._table_units)] == 0):
+                        after_unit("checksum")
             with m.State("checksum"):
                 m.d.comb += comparing.eq(1)
                 with m.If(valid & residue.any()):

@@ -27,9 +27,11 @@ class StoreSpec:
     flash_bytes: int
     cells: MemoryCells
     sdram: Sdram | None
+    table_bytes: int = 0
+    """The size of the answers' table, in a design with a camera."""
 
     @classmethod
-    def of(cls, board: Board, program: ProgramPorts) -> "StoreSpec":
+    def of(cls, board: Board, program: ProgramPorts, table_bytes: int = 0) -> "StoreSpec":
         family, from_sdram = family_of(board), program.streamed_from == "sdram"
         if not (board.flash and board.chip.flash) or (from_sdram and not board.sdram):
             memory = program.streamed_from if board.flash else "flash"
@@ -48,6 +50,7 @@ class StoreSpec:
             board.chip.flash.bytes,
             cells,
             board.sdram if from_sdram else None,
+            table_bytes,
         )
 
     @property
@@ -79,6 +82,8 @@ class Store(wiring.Component):
             "verdict": Out(Weights),
             "identity": Out(8 * IDENTITY_BYTES),
         }
+        if spec.table_bytes:
+            members |= {"table_data": Out(8), "table_valid": Out(1)}
         for part in ("resident", "streamed"):
             members[f"core_{part}_tdata"] = Out(8 * spec.program.word_bytes)
             members[f"core_{part}_tvalid"] = Out(1)
@@ -97,7 +102,7 @@ class Store(wiring.Component):
         m.d.comb += [domain.clk.eq(self.clk), domain.rst.eq(self.rst)]
 
         reader = flash.FlashReader(spec.flash_offset, spec.cells.cycles_per_flash_clock)
-        loader = Loader(program.word_bytes, spec.flash_bytes, laps=not spec.sdram)
+        loader = Loader(program.word_bytes, spec.flash_bytes, not spec.sdram, spec.table_bytes)
         m.submodules.flash, m.submodules.loader = reader, loader
         self._connect_pins(m, "flash", reader.pins)
         wiring.connect(m, reader.o, loader.i)
@@ -110,6 +115,9 @@ class Store(wiring.Component):
             loader.engine.eq(self.engine),
             self.identity.eq(loader.identity),
         ]
+        if spec.table_bytes:
+            m.d.comb += self.table_data.eq(loader.table.payload)
+            m.d.comb += self.table_valid.eq(loader.table.valid)
 
         width = 8 * program.word_bytes
         resident = CyclicStream(spec.fabric, width, program.resident_words, program.in_spram)
