@@ -69,8 +69,13 @@ class Axis:
     """How many of the network's are black. Each takes the time of one of the sensor's."""
 
     @property
+    def before(self) -> int:
+        """The padding that comes first, as Pillow divides it."""
+        return round(self.padding / 2)
+
+    @property
     def start(self) -> int:
-        return (self.length - self.seen - self.padding) // 2 + self.padding // 2
+        return (self.length - self.seen - self.padding) // 2 + self.before
 
     @property
     def shift(self) -> int:
@@ -80,7 +85,7 @@ class Axis:
     @cached_property
     def ends(self) -> NDArray[np.int64]:
         """For each bin, one past its last pixel."""
-        bins, before = self.size - self.padding, self.padding // 2
+        bins, before = self.size - self.padding, self.before
         inner = (2 * self.seen * np.arange(1, bins + 1) + bins) // (2 * bins)
         after = self.seen + np.arange(1, self.padding - before + 1)
         return self.start + np.concatenate([np.arange(1 - before, 1), inner, after])
@@ -89,7 +94,7 @@ class Axis:
     def weights(self) -> NDArray[np.int64]:
         """0, 1 or 2 for each of the sensor's pixels."""
         weights, begin = np.zeros(self.length, np.int64), self.start
-        for end in self.ends[self.padding // 2 :][: self.size - self.padding]:
+        for end in self.ends[self.before :][: self.size - self.padding]:
             count = end - begin
             doubles = 2**self.shift - count
             weights[begin:end] = 1
@@ -110,7 +115,7 @@ class Axis:
     @property
     def margins(self) -> tuple[slice, tuple[int, int]]:
         """The part of `extent` that the sensor sees, and how many more it has on either side."""
-        skipped = min(round(self.padding // 2 * self.extent / self.size), self.extent - self.seen)
+        skipped = min(round(self.before * self.extent / self.size), self.extent - self.seen)
         unseen = (self.start, self.length - self.start - self.seen)
         return slice(skipped, skipped + self.seen), unseen
 
