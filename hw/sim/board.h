@@ -105,9 +105,7 @@ void sensor_plug(Board *board, bool is_ov7670, bool plugged, double cycle_ns) {
     sensor.power_on();
 }
 
-void sensor_set_clock(Board *board, double drift, double phase) {
-    board->sensor.drift = drift, board->sensor.phase = phase;
-}
+void sensor_set_drift(Board *board, double drift) { board->sensor.drift = drift; }
 
 void sensor_clear(Board *board, bool patient) {
     board->sensor.queue.clear();

@@ -13,7 +13,7 @@ WIRING_FILE = "wiring.json"
 
 # Logic cells and block RAMs on an iCE40, beyond a serial link's. Elsewhere a register takes no
 # cell of its own but an adder takes more, and the sum is much the same.
-_CAMERA_ROOM = {"ov7670": (400, 5), "hm01b0": (360, 4)}
+_CAMERA_ROOM = {"ov7670": (470, 5), "hm01b0": (430, 4)}
 _ANSWER_ROOM = (450, 1)
 _SPI_ROOM = (0, 0)
 

@@ -23,8 +23,8 @@ from nearfab.toolchain.loader import WEIGHTS_FILE
 _RESET, _PIXEL, _LOGIT = range(3)
 """The kinds of event in hw/sim/link.cpp."""
 _STEPS_PER_FRAME = 16
-# Setting the sensor up takes 0.4 s at full speed, and 1 s at the slowest clock.
-_PATIENCE_SECONDS = 1.3
+# Setting the sensor up takes 0.5 s at full speed, and 1.2 s at the slowest clock.
+_PATIENCE_SECONDS = 1.5
 _SLOWEST_LOAD_BITS_PER_CYCLE = 0.5
 
 

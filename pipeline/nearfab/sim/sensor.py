@@ -63,9 +63,9 @@ class SimulatedSensor:
         kind = c_bool(self.view.sensor.name == "ov7670")
         self._library.sensor_plug(self._handle, kind, c_bool(plugged), c_double(1000 / self._mhz))
 
-    def set_clock(self, drift: float = 1, phase: float = 0) -> None:
-        """PCLK runs at `drift` times its due rate, from that share of a period."""
-        self._library.sensor_set_clock(self._handle, c_double(drift), c_double(phase))
+    def set_drift(self, drift: float) -> None:
+        """PCLK runs at `drift` times its due rate, as if from an oscillator of its own."""
+        self._library.sensor_set_drift(self._handle, c_double(drift))
 
     def show(self, pictures: Iterable[Pixels], patient: bool = False) -> list[int]:
         """Replaces the scenes that wait. Pictures may have any size.

@@ -9,13 +9,13 @@ from nearfab.shell.camera.registers import Script
 
 _QUARTER_BIT_CYCLES = 256
 """At 48 MHz that is 47 kHz, slow enough for a pin's own pull-up."""
-_SLOTS, _SLOT_BYTES, _BITS = 128, 7, 9
+_SLOTS, _SLOT_BYTES, _BITS = 128, 8, 9
 _FIRST_SLOT = 96
 _BEFORE_RESET, _AFTER_RESET, _WRITING, _RUNNING = range(4)
 
 
 class SetUp(wiring.Component):
-    """One counter is the whole sequence: four phases of 128 slots, each of 1.3 ms and one write.
+    """One counter is the whole sequence: four phases of 128 slots, each of 1.5 ms and one write.
 
     The first phase ends with the reset, the second waits for it, and the third writes. The fourth
     is a watchdog, which `alive` takes back to its start. SCCB leaves the ninth bit of a byte
@@ -53,8 +53,8 @@ class SetUp(wiring.Component):
         with m.Elif(next_bit):
             m.d.sync += bit.eq(bit + 1)
         with m.If(next_slot):
-            m.d.sync += [byte.eq(0), Cat(slot, phase).eq(Cat(slot, phase) + 1)]
-        with m.Elif(next_byte):
+            m.d.sync += Cat(slot, phase).eq(Cat(slot, phase) + 1)
+        with m.If(next_byte):
             m.d.sync += byte.eq(byte + 1)
         with m.If(self.alive):
             m.d.sync += [slot.eq(0), self.missing.eq(0)]
