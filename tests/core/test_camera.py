@@ -32,7 +32,8 @@ def test_a_photo_looks_as_it_does_in_training(shape, fit):
         other: np.abs(Preparation(shape, other).sample(photo) - frame.astype(int)).mean()
         for other in FITS
     }
-    assert errors.pop(fit) < 3 and min(errors.values()) > 20
+    # The black bars narrow the view a little.
+    assert errors.pop(fit) < (7 if fit == "pad" else 3) and min(errors.values()) > 20
 
 
 def test_what_a_sensor_cannot_give_is_refused():

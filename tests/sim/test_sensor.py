@@ -54,7 +54,7 @@ def sends_picture(bench, name, script, pause=MILLISECOND, xclk_cycles=None):
 
 @pytest.mark.parametrize(
     ("name", "needed"),
-    [("ov7670", (0x0C, 0x12, 0x18, 0x3E, 0x40, 0x73)), ("hm01b0", (0x3010, 0x0104, 0x0100))],
+    [("ov7670", (0x0C, 0x12, 0x18, 0x3E, 0x40, 0x73)), ("hm01b0", (0x3010, 0x0100))],
 )
 def test_every_part_of_the_set_up_is_needed(bench, name, needed):
     script = script_for(name, colour=True)

@@ -32,8 +32,12 @@ def simulate(folder: Path, board: Board) -> SimulatedBoard:
     """`folder` is a run's bitstream folder."""
     check_possible(board)
     whole = family_of(board).simulated_from == "bitstream"
-    reader = _read_bitstream if whole else _read_netlist
+    reader = _read_bitstream if whole else read_netlist
     return _simulate(folder, board, reader)
+
+
+def simulate_netlist(folder: Path, board: Board) -> SimulatedBoard:
+    return _simulate(folder, board, read_netlist)
 
 
 def check_netlist(folder: Path, board: Board, vectors: Path) -> None:
@@ -41,7 +45,7 @@ def check_netlist(folder: Path, board: Board, vectors: Path) -> None:
     if not family_of(board).simulated_from or not vectors.exists():
         return
     check_vectors(
-        _simulate(folder, board, _read_netlist),
+        simulate_netlist(folder, board),
         vectors,
         "The synthesised netlist",
         "If the Verilog is as compile left it, Yosys is at fault: report it, with its version.",
@@ -82,7 +86,7 @@ def _read_bitstream(folder: Path, board: Board, scratch: Path) -> list[str]:
     return ["read_verilog top.v"]
 
 
-def _read_netlist(folder: Path, board: Board, scratch: Path) -> list[str]:
+def read_netlist(folder: Path, board: Board, scratch: Path) -> list[str]:
     netlist = Path(shutil.copy(folder / NETLIST, scratch))
     family = family_of(board)
     assert isinstance(family, OpenFamily)
