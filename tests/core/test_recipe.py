@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nearfab.core.errors import BadInput
-from nearfab.core.network import ResponseNorm
 from nearfab.core.recipe import Conv, Dense, Recipe, load_recipe, padded_window, recipe_names
 from nearfab.core.settings.train import Method, TrainSettings
 
@@ -24,12 +23,13 @@ def test_alexnet_has_the_papers_layers():
     network = load_recipe("alexnet").network((224, 224, 3), 1000)
     convs = 11 * 11 * 3 * 96 + 5 * 5 * 48 * 256 + 9 * (256 * 384 + 192 * 384 + 192 * 256)
     dense = 6 * 6 * 256 * 4096 + 4096 * 4096 + 4096 * 1000
-    assert network.weight_count == convs + dense == 60_954_656
-    assert sum(conv.units for conv in network.convs) == 96 + 256 + 384 + 384 + 256 + 8192 + 1000
-    assert [conv.groups for conv in network.convs[:5]] == [1, 2, 1, 2, 2]
+    trained = [conv for conv in network.convs if not conv.name.startswith("lrn")]
+    assert sum(conv.weights.size for conv in trained) == convs + dense == 60_954_656
+    assert sum(conv.units for conv in trained) == 96 + 256 + 384 + 384 + 256 + 8192 + 1000
+    assert [conv.groups for conv in trained[:5]] == [1, 2, 1, 2, 2]
     assert [network.shapes[f"pool{n}"][0] for n in (1, 2, 3)] == [27, 13, 6]
-    norms = [layer.inputs for layer in network.layers if isinstance(layer, ResponseNorm)]
-    assert norms == [("conv1",), ("conv2",)]
+    norms = [layer.inputs[0] for layer in network.layers if layer.name in ("lrn1", "lrn2")]
+    assert norms == ["conv1", "conv2"]
 
 
 @pytest.mark.parametrize("classes", [10, 100])

@@ -22,7 +22,6 @@ from nearfab.core.network import (
     Network,
     Pool,
     Product,
-    ResponseNorm,
     Table,
 )
 
@@ -305,8 +304,6 @@ def lower_layer(layer: Layer, inputs: tuple[Grid, ...]) -> IntegerLayer:
             return _lower_product(layer, *inputs)
         case Table():
             return _lower_table(layer, *inputs)
-        case ResponseNorm():
-            raise _inexact(layer, "has no integer form", "use batch norm in its place")
     assert_never(layer)
 
 

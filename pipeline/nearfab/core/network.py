@@ -261,17 +261,7 @@ class Table(BaseLayer):
         return shape
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class ResponseNorm(BaseLayer):
-    """Local response normalisation, with ONNX's parameters. It has no integer form."""
-
-    size: int
-    alpha: float
-    beta: float
-    bias: float
-
-
-Layer = Conv | Pool | Add | Concat | Product | Table | ResponseNorm
+Layer = Conv | Pool | Add | Concat | Product | Table
 """Every dispatch on a layer's kind ends in `assert_never`, so mypy lists what a new kind needs."""
 
 
@@ -318,7 +308,7 @@ def window_of(layer: Layer) -> Window:
     match layer:
         case Conv() | Pool():
             return layer.window
-        case Add() | Concat() | Product() | Table() | ResponseNorm():
+        case Add() | Concat() | Product() | Table():
             return Window((1, 1))
     assert_never(layer)
 

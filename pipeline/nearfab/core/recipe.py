@@ -25,6 +25,7 @@ from nearfab.core import network as ir
 from nearfab.core.errors import BadInput
 from nearfab.core.files import MODELS
 from nearfab.core.network import INPUT, Activation, Network, Pads, Pair, Shape, Window
+from nearfab.core.response_norm import response_norm
 from nearfab.core.settings.section import Section, Stored
 from nearfab.core.settings.train import Method
 
@@ -173,16 +174,8 @@ class ResponseNorm(Step):
     bias: PositiveFloat = 2.0
 
     def lower(self, source: str, shape: Shape) -> list[ir.Layer]:
-        return [
-            ir.ResponseNorm(
-                name=self.name,
-                inputs=(source,),
-                size=self.size,
-                alpha=self.alpha * self.size,  # ONNX averages where AlexNet sums.
-                beta=self.beta,
-                bias=self.bias,
-            )
-        ]
+        scaling = self.alpha, self.beta, self.bias
+        return response_norm(self.name, source, shape[2], self.size, *scaling)
 
 
 AnyStep = Annotated[Conv | Dense | Pool | Add | Dropout | ResponseNorm, Field(discriminator="type")]

@@ -29,7 +29,6 @@ from nearfab.core.network import (
     Network,
     Pool,
     Product,
-    ResponseNorm,
     Table,
     Window,
 )
@@ -78,8 +77,6 @@ def total(layer: Layer, inputs: list[Maps]) -> Maps:
             return inputs[0] * inputs[1]
         case Table():
             return layer.total(*inputs)
-        case ResponseNorm():
-            return _normalise(layer, *inputs)
     assert_never(layer)
 
 
@@ -166,9 +163,3 @@ def _pool(pool: Pool, values: Maps) -> Maps:
     if pool.skips_padding:
         return result / pool.window.areas(*values.shape[1:3])[..., None].astype(values.dtype)
     return result if pool.kind == "max" else result / pool.window.area
-
-
-def _normalise(norm: ResponseNorm, values: Maps) -> Maps:
-    reach = ((0, 0), (0, 0), (0, 0), ((norm.size - 1) // 2, norm.size // 2))
-    squares = sliding_window_view(np.pad(values**2, reach), norm.size, axis=-1).sum(axis=-1)
-    return values / (norm.bias + norm.alpha / norm.size * squares) ** norm.beta

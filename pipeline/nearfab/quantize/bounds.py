@@ -14,7 +14,6 @@ from nearfab.core.network import (
     Network,
     Pool,
     Product,
-    ResponseNorm,
     Table,
     window_of,
 )
@@ -57,8 +56,6 @@ def _total(layer: Layer, inputs: list[Reals]) -> Reals:
             near = np.linspace(-8, 8, _TABLE_POINTS)[:, None] * layer.input_gains
             points = [np.linspace(*inputs[0], _TABLE_POINTS), near.clip(*inputs[0])]
             return _ends(layer.total(np.concatenate(points)))
-        case ResponseNorm():
-            return _ends(np.concatenate([inputs[0], 0 * inputs[0]])) / layer.bias**layer.beta
     assert_never(layer)
 
 

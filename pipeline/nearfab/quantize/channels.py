@@ -16,7 +16,6 @@ from nearfab.core.network import (
     Network,
     Pool,
     Product,
-    ResponseNorm,
     Table,
 )
 from nearfab.quantize.pixels import pixel_layers
@@ -122,8 +121,6 @@ def _tied(network: Network, source: str) -> dict[str, Places] | None:
                         return None
                     own = np.max([own, first, second], axis=0)
                     inputs = [np.where(second < 0, own, first), np.where(second < 0, second, own)]
-                case ResponseNorm():
-                    return None
                 case _:
                     assert_never(layer)
             for name, new in zip((layer.name, *layer.inputs), (own, *inputs), strict=True):

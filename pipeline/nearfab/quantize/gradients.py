@@ -16,7 +16,6 @@ from nearfab.core.network import (
     Network,
     Pool,
     Product,
-    ResponseNorm,
     Table,
     Window,
 )
@@ -68,8 +67,6 @@ def _through_total(layer: Layer, inputs: list[Maps], place: int, gradient: Maps)
             return spread if spread.shape == values.shape else spread.sum((1, 2), keepdims=True)
         case Table():
             return gradient * _slope(layer, values)
-        case ResponseNorm():
-            raise AssertionError("A network with no integer form is refused before this.")
     assert_never(layer)
 
 

@@ -6,7 +6,7 @@ from typing import assert_never
 import numpy as np
 
 from nearfab.core.dataset import Images
-from nearfab.core.network import Add, Concat, Conv, Network, Pool, Product, ResponseNorm, Table
+from nearfab.core.network import Add, Concat, Conv, Network, Pool, Product, Table
 from nearfab.core.reference import Maps
 from nearfab.quantize import calibration
 from nearfab.quantize.channels import Reals, is_depthwise, squared_pull, with_layers
@@ -124,8 +124,6 @@ def _path(network: Network, conv: Conv) -> _Path | None:
                 gate = [] if len(carried) == 2 else _gate(network, layer.inputs[1])
                 passes = is_whole and carried[0] == layer.inputs[0] and gate is not None
                 path.followers.extend(gate or ())
-            case ResponseNorm():
-                passes = False
             case _:
                 assert_never(layer)
         if not passes:

@@ -21,7 +21,6 @@ from nearfab.core.network import (
     Pads,
     Pool,
     Product,
-    ResponseNorm,
     Table,
 )
 from nearfab.core.reference import Maps
@@ -151,8 +150,6 @@ def build(network: Network, convs: dict[str, tf_keras.layers.Layer]) -> tf_keras
                 total = inputs[0] * inputs[1]
             case Table():
                 total = _table(layer, *inputs)
-            case ResponseNorm():
-                raise AssertionError("A network with no integer form is refused before this.")
             case _:
                 assert_never(layer)
         maps[layer.name] = _round(layer.output, _activate(layer, total))

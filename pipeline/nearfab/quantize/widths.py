@@ -10,7 +10,6 @@ from nearfab.core.network import (
     Network,
     Pool,
     Product,
-    ResponseNorm,
     Table,
 )
 
@@ -32,7 +31,7 @@ def makes_new_values(layer: Layer) -> bool:
             picks = layer.kind == "max"
         case Add():
             picks = len(layer.inputs) == 1
-        case Conv() | Concat() | Product() | Table() | ResponseNorm():
+        case Conv() | Concat() | Product() | Table():
             picks = False
         case _:
             assert_never(layer)

@@ -14,7 +14,6 @@ from nearfab.core.network import (
     Network,
     Pool,
     Product,
-    ResponseNorm,
     Table,
     Window,
     format_shape,
@@ -82,8 +81,6 @@ def _kind(layer: Layer, network: Network) -> str:
             words = [" x ".join(layer.inputs)]
         case Table():
             words = [f"{layer.function.name} table"]
-        case ResponseNorm():
-            words = ["response norm"]
         case _:
             assert_never(layer)
     if (activation := layer.activation) != LINEAR:

@@ -6,7 +6,7 @@ import onnxruntime
 from hypothesis import given, settings
 
 from nearfab.core import reference
-from nearfab.core.network import INPUT, Network, ResponseNorm
+from nearfab.core.network import Network
 from nearfab.core.onnx.read import from_onnx
 from nearfab.core.onnx.write import to_onnx
 from tests.executors import qonnx_logits
@@ -34,11 +34,6 @@ def assert_runs_alike(network):
 @given(seeds)
 def test_a_float_network_runs_in_onnx_runtime_and_reads_back(seed):
     assert_runs_alike(as_float(random_network(seed, extra=EXTRA_BLOCKS)))
-
-
-def test_response_norm_does_too():
-    norm = ResponseNorm(name="lrn", inputs=(INPUT,), size=3, alpha=0.01, beta=0.75, bias=2)
-    assert_runs_alike(Network((2, 3, 5), (norm,)))
 
 
 @settings(max_examples=10)

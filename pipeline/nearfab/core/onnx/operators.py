@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nearfab.core import functions
 from nearfab.core.functions import Formula, X
-from nearfab.core.network import RELU, Activation, ResponseNorm, Window
+from nearfab.core.network import RELU, Activation, Window
 from nearfab.core.onnx.call import Call, Operator, number
 from nearfab.core.onnx.fold import is_power_of_two
 from nearfab.core.onnx.quantizers import quant
@@ -286,9 +286,9 @@ def _cast(call: Call) -> View:
 
 
 def _response_norm(call: Call) -> View:
-    defaults = {"size": None, "alpha": 1e-4, "beta": 0.75, "bias": 1.0}
-    fields = {name: call.attributes.get(name, default) for name, default in defaults.items()}
-    return call.tracer.across_channels(call.data, ResponseNorm, **fields)
+    size, option = call.attributes["size"], call.attributes.get
+    alpha = option("alpha", 1e-4) / size  # ONNX averages the squares.
+    return call.tracer.normalise(call.data, size, alpha, option("beta", 0.75), option("bias", 1.0))
 
 
 OPERATORS: dict[str, Operator] = {

@@ -26,7 +26,6 @@ from nearfab.core.network import (
     Network,
     Pool,
     Product,
-    ResponseNorm,
     Table,
 )
 from nearfab.core.onnx.chains import activated, scaling
@@ -109,8 +108,6 @@ class _Carrier:
                 return self._pool(layer, x)
             case Add():
                 return x if len(inputs) == 1 else self._add(layer, inputs)
-            case ResponseNorm():  # `lower` refuses it by name.
-                return replace(x, source=self._emit(layer, x.source))
             case Concat():
                 return self._concat(layer, inputs)
             case Product():

@@ -36,6 +36,7 @@ from nearfab.core.network import (
     format_shape,
 )
 from nearfab.core.onnx.fold import affine, is_affine
+from nearfab.core.response_norm import response_norm
 
 MAX_MAP_VALUES = 1 << 24
 _MAX_TOTAL_VALUES = 1 << 29
@@ -355,9 +356,19 @@ class Tracer:
         _limited((view.index.size, view.index.size, 1))
         return self.dense(view, np.eye(view.index.size, dtype=np.float32))
 
-    def across_channels(self, view: View, kind: Callable[..., Layer], **fields: Any) -> View:
-        """A layer that keeps the shape of `view`, but mixes its second axis."""
-        return self._each(self._as_planes(view), kind, **fields)
+    def normalise(self, view: View, size: int, alpha: float, beta: float, bias: float) -> View:
+        """Local response normalisation over the second axis. `alpha` scales the sum of squares."""
+        view = self._as_planes(view)
+        channels, names = self._shapes[view.layer][2], {view.layer: view.layer}
+        refuse_huge(channels**2)
+        stem = self.name
+        for layer in response_norm("", view.layer, channels, size, alpha, beta, bias):
+            self.name = stem + layer.name
+            names[layer.name] = name = self._named(view)["name"]
+            result = self._add(
+                replace(layer, name=name, inputs=tuple(map(names.__getitem__, layer.inputs)))
+            )
+        return result
 
     def _as_planes(self, view: View) -> View:
         view = self.with_padding(view)

@@ -23,7 +23,6 @@ from nearfab.core.network import (
     Network,
     Pool,
     Product,
-    ResponseNorm,
     Shape,
     Table,
     Window,
@@ -99,11 +98,6 @@ class _Writer:
                     count_include_pad=counted,
                     **window,
                 )
-            case ResponseNorm():
-                scaling: dict[str, Any] = {
-                    key: float(getattr(layer, key)) for key in ("alpha", "beta", "bias")
-                }
-                return graph.node("LRN", name, [self._planes(source)], size=layer.size, **scaling)
             case Add():
                 terms = map(self._planes, layer.inputs)
                 return reduce(lambda total, term: graph.node("Add", name, [total, term]), terms)

@@ -12,7 +12,7 @@ import numpy as np
 from nearfab.core import functions
 from nearfab.core.errors import BadInput
 from nearfab.core.functions import Formula, X
-from nearfab.core.network import LINEAR, RELU, Activation, ResponseNorm
+from nearfab.core.network import LINEAR, RELU, Activation
 from nearfab.core.onnx.call import Call
 from nearfab.core.onnx.importer import USUAL_ADVICE, blamed
 from nearfab.core.onnx.operators import OPERATORS
@@ -335,7 +335,6 @@ def _parametric_relu(step: Step, x: View) -> View:
 
 @_rule("ResponseNorm")
 def _response_norm(step: Step, x: View) -> View:
-    own = step.layer
-    sizes = {"size": own.size, "alpha": own.alpha * own.size, "beta": own.beta, "bias": own.bias}
-    y = step.tracer.across_channels(x.moved(np.moveaxis(x.index, -1, 1)), ResponseNorm, **sizes)
+    own, planes = step.layer, x.moved(np.moveaxis(x.index, -1, 1))
+    y = step.tracer.normalise(planes, own.size, own.alpha, own.beta, own.bias)
     return y.moved(np.moveaxis(y.index, 1, -1))
