@@ -24,6 +24,7 @@ _SPREAD_VALUES = 1 << 19
 _LEAST_SHARE = 1e-4
 """A channel that is weaker than this, against its map's strongest, is as good as absent."""
 _LEAST_OF_TERMS = 0.25
+_LEAST_OF_GATE = 0.25
 _LEAST_OF_TABLE = 0.125
 """Of what a table gives over its input's whole range. A finer step would only show the input's."""
 
@@ -37,8 +38,11 @@ def balance(network: Network, images: Images) -> Network:
     so are those on either side of a table, as far as a few tables allow.
     """
     sizes, reach = _sizes(network, images), bounds(network)
-    for name in [layer.name for layer in network.layers if isinstance(layer, Table)]:
-        network = _balance_table(network, name, sizes)
+    tables = [layer.name for layer in network.layers if isinstance(layer, Table)]
+    gates = {p.inputs[1]: p.name for p in network.layers if isinstance(p, Product)}
+    for name in tables:
+        if name not in gates:
+            network = _balance_table(network, name, sizes)
     for conv in network.convs:
         if (group := scale_group(network, conv)) is None or group.touches_table:
             continue
@@ -57,6 +61,13 @@ def balance(network: Network, images: Images) -> Network:
             room = ceiling / reach[name][1].clip(min=ceiling * _LEAST_SHARE)
             gain = np.minimum(gain, room).clip(min=1)
         network = rescale(network, conv, gain)
+        sizes |= {name: sizes[name] * each for name, each in group.spread(gain).items()}
+    for name in tables:
+        if name in gates:
+            # A gate's gain goes on to its product, which needs the bits more than the gate does.
+            own, product = (sizes[n] / (sizes[n].max() or 1) for n in (name, gates[name]))
+            sizes[name] = np.maximum(product, own * _LEAST_OF_GATE)
+            network = _balance_table(network, name, sizes)
     return network
 
 
@@ -116,7 +127,7 @@ def _sizes(network: Network, images: Images) -> dict[str, Reals]:
             results = np.nan_to_num(layer.total(np.linspace(-least[0], least[0], 33)), posinf=0)
             least = [np.abs(results).max(axis=0) * _LEAST_OF_TABLE]
         elif isinstance(layer, Product):
-            least = [least[0] * least[1] * _LEAST_OF_TERMS]
+            least = [least[0] * least[1] * _LEAST_OF_TABLE]
         elif isinstance(layer, Concat):
             least = [np.concatenate(least)]
         floor = np.max(least, axis=0)

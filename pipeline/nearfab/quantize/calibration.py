@@ -17,7 +17,8 @@ _LARGEST_MAP_VALUES = 1 << 26
 """One layer's maps of all the images: 256 MB."""
 _ENOUGH_IMAGES, _FEWEST_IMAGES = 128, 16
 _PATCH_VALUES = 1 << 23
-_MAX_PATCHES = 1 << 15
+_MAX_PATCHES, _ENOUGH_PATCHES = 1 << 15, 2048
+_PATCHES_PER_WEIGHT = 64
 _RANGE_VALUES = 1 << 16
 _CACHED_VALUES = 1 << 18
 _CLIPPING_COST = 2.0
@@ -74,12 +75,16 @@ def patches(conv: Conv, values: Maps) -> NDArray[np.float32]:
     """Windows by group, sample and weight. Maps of one shape are sampled at the same places."""
     view = reference.windows(conv.window, values)
     places, size = math.prod(view.shape[:3]), math.prod(view.shape[3:])
-    count = min(places, _MAX_PATCHES, max(_PATCH_VALUES // size, 2048))
+    count = min(places, _MAX_PATCHES, max(_PATCH_VALUES // size, _ENOUGH_PATCHES))
+    if conv.groups > 1:
+        count = min(count, max(_PATCHES_PER_WEIGHT * size // conv.groups, _ENOUGH_PATCHES))
     chosen = np.sort(np.random.default_rng(0).choice(places, count, replace=False))
     grouped = view[np.unravel_index(chosen, view.shape[:3])].reshape(
         count, conv.window.area, conv.groups, -1
     )
-    return grouped.transpose(2, 0, 1, 3).reshape(conv.groups, count, -1).astype(np.float32)
+    return (
+        grouped.transpose(2, 0, 1, 3).reshape(conv.groups, count, -1).astype(np.float32, copy=False)
+    )
 
 
 def some_values(values: Maps) -> Maps:
@@ -114,11 +119,14 @@ def fit_format(values: Maps, bits: int, signed: bool) -> tuple[Format, float]:
     if not values.size:
         return Format(bits, signed, 0), 0.0
     widest = covering_format(values, bits, signed).exponent
-    errors = {}
+    errors: dict[Format, float] = {}
     for exponent in range(widest, widest - 6, -1):
         grid = Format(bits, signed, exponent)
         steps = values * 2.0**-exponent
         inside = steps.clip(grid.low, grid.high)
-        rounding, clipping = np.square(inside - inside.round()), np.square(steps - inside)
-        errors[grid] = float(rounding.sum() + _CLIPPING_COST * clipping.sum()) * 4.0**exponent
+        rounding, clipping = inside - np.rint(inside), steps - inside
+        clipped = _CLIPPING_COST * float(clipping @ clipping) * 4.0**exponent
+        errors[grid] = float(rounding @ rounding) * 4.0**exponent + clipped
+        if clipped > min(errors.values()):  # A finer step only clips more.
+            break
     return min(errors.items(), key=lambda entry: entry[1])

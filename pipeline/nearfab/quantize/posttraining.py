@@ -26,7 +26,7 @@ from nearfab.quantize import calibration
 from nearfab.quantize.channels import Reals, rescale, rescale_whole, scale_group, takes_any_gains
 from nearfab.quantize.pixels import pixel_layers
 from nearfab.quantize.rounding import round_to_nearest, round_weights, trial_steps, weight_format
-from nearfab.quantize.tables import told_apart
+from nearfab.quantize.tables import table_kinds, told_apart
 from nearfab.quantize.widths import Tensor, Widths
 
 _SPREAD = 2
@@ -36,6 +36,12 @@ _LARGEST_TOTAL = 2**23 / 1.5
 rounding and training to grow the weights."""
 _SLOPE_STEPS = 128
 _POOLED_LOGIT_BITS = 12
+_WIDE_BITS = 7
+"""From here up, a map's rounding matters more than its weights', so it sets the channels' gains."""
+_TRIMS = np.float32(1.04) ** np.arange(-8, 19, dtype=np.float32)
+_TRIM_VALUES, _TRIM_IMAGES, _TRIM_PIXELS = 1 << 18, 16, 64
+_COHERENCE = 0.125
+"""How much of an error that is the same all over a map adds up in the logits."""
 _PHASES = 4
 """The gains that are tried between one power of two and the next."""
 
@@ -61,12 +67,19 @@ def quantize(network: Network, widths: Widths, images: Images, narrow: bool = Fa
         name, bits, signed = layer.name, done.output_bits(layer), done.is_signed(layer)
         ideal[name] = calibration.apply(layer, ideal)
         values = told_apart(network, layer, calibration.some_values(ideal[name]))
-        group, steps, gain = scale_group(network, layer), None, np.float32(1)
-        free = isinstance(layer, Conv) and takes_any_gains(network, layer)
+        group, steps, gain = scale_group(network, layer), None, np.ones(1, np.float32)
+        is_wide = min(bits or 0, widths.get(Tensor(name, "weight"), MAX_BITS)) >= _WIDE_BITS
+        free = isinstance(layer, Conv) and takes_any_gains(network, layer) and not is_wide
 
+        output = None
         if group and bits is not None and not free:
-            gain = np.float32(_filling_factor(layer, values, bits, signed))
-            network = rescale_whole(network, group, float(gain))
+            gain *= _filling_factor(layer, values, bits, signed)
+            network = rescale_whole(network, group, float(gain[0]))
+            output = calibration.fit_format(values * gain, bits, signed)[0]
+            if is_wide and not group.ceilings:
+                maps = seen if isinstance(layer, Table) else ideal
+                trims = _trims(network, network.layers[index], maps, output)
+                network, gain = rescale(network, layer, trims), gain * trims
             layer = network.layers[index]
         if isinstance(layer, Conv):
             rounded = round_weights(
@@ -83,7 +96,8 @@ def quantize(network: Network, widths: Widths, images: Images, narrow: bool = Fa
                 network = rescale(network, layer, gain)
             layer, steps = rounded.applied_to(layer), rounded.steps
 
-        output = None if bits is None else calibration.fit_format(values * gain, bits, signed)[0]
+        if bits is not None and output is None:
+            output = calibration.fit_format(values * gain, bits, signed)[0]
         if name in whole:
             output = PIXELS
         elif group and output and (shift := done.shift_to_join(network, name, output)):
@@ -234,6 +248,32 @@ def _filling_factor(layer: Layer, values: Maps, bits: int, signed: bool) -> floa
     first = high * 2.0 ** math.ceil(math.log2(ceiling / high)) / ceiling if ceiling > 0 else 1.0
     factors = [first * 2.0 ** -(phase / _PHASES) for phase in range(_PHASES)]
     return min(factors, key=lambda f: calibration.fit_format(values * f, bits, signed)[1] / f**2)
+
+
+def _trims(network: Network, layer: Layer, inputs: dict[str, Maps], grid: Format) -> Reals:
+    """A gain near one for each channel, under which its rounding errors average out.
+
+    Wherever an image is flat, a channel rests at one value. That value's rounding error is the
+    same in all such pixels, so later layers add it up, where they would average noise away.
+    """
+    rows, columns, channels = network.shapes[layer.name]
+    if rows * columns < _TRIM_PIXELS:
+        return np.ones(channels, np.float32)
+    count = max(_TRIM_VALUES // (rows * columns * channels), _TRIM_IMAGES)
+    few = {name: inputs[name][:count] for name in layer.inputs}
+    values = told_apart(network, layer, calibration.apply(layer, few)) * 2.0**-grid.exponent
+    values = values.reshape(len(values), -1, channels)
+    costs = []
+    for trim in _TRIMS:
+        steps = values * trim
+        error = np.rint(steps).clip(grid.low, grid.high) - steps
+        noise = np.einsum("npc,npc->c", error, error) / (len(error) * rows * columns)
+        coherent = error.mean(axis=1).var(axis=0) * rows * columns * _COHERENCE
+        # Other images may clip where these few do not, so a finer step alone earns nothing.
+        costs.append((noise + coherent) * (trim if trim > 1 else trim**-2))
+    kinds = table_kinds(network, layer)
+    by_kind = np.array([np.bincount(kinds, each) for each in costs])
+    return _TRIMS[by_kind.argmin(axis=0)[kinds]]
 
 
 def _snap(steps: Reals, values: Maps, bits: int, signed: bool) -> Reals:

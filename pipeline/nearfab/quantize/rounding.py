@@ -73,11 +73,17 @@ def round_weights(conv: Conv, grid: Format, steps: Reals, seen: Reals, ideal: Re
     damping = energy.mean(axis=1) * (_DAMPING + 0.25 * min(fan_in, _BLOCK) / samples) + 1e-20
     integers = np.empty_like(weights)
     for block in np.split(order, range(_BLOCK, fan_in, _BLOCK)):
-        inputs, start = seen.take(block, axis=2), weights[:, block]
-        hessian = inputs.mT @ inputs + damping[:, None, None] * np.eye(len(block))
-        wanted = start + np.linalg.solve(hessian, inputs.mT @ residual)
+        # The samples are many, so they stay in their own order and only the moments are sorted.
+        columns = np.sort(block)
+        inputs = seen if len(block) == fan_in else seen.take(columns, axis=2)
+        rank, start = np.searchsorted(columns, block), weights[:, block]
+        hessian = (inputs.mT @ inputs)[:, rank[:, None], rank]
+        hessian = hessian + damping[:, None, None] * np.eye(len(block))
+        wanted = start + np.linalg.solve(hessian, (inputs.mT @ residual)[:, rank])
         integers[:, block], steps = _sweep(wanted, start != 0, hessian, steps, grid)
-        residual -= inputs @ (integers[:, block] * steps - start).astype(np.float32)
+        if len(block) < fan_in:
+            change = integers[:, columns] * steps - weights[:, columns]
+            residual -= inputs @ change.astype(np.float32)
 
     drift = target.mean(axis=1, keepdims=True, dtype=np.float64) - centre @ (integers * steps)
     kernel = integers.transpose(1, 0, 2).reshape(conv.weights.shape)

@@ -8,7 +8,7 @@ import numpy as np
 from nearfab.core.functions import Function
 from nearfab.core.network import Layer, Network, Table
 from nearfab.core.reference import Maps
-from nearfab.quantize.channels import Reals
+from nearfab.quantize.channels import Places, Reals, scale_group
 
 MOST_TABLES = 8
 """For one layer. A shared engine holds this many at no cost in time."""
@@ -41,6 +41,17 @@ def told_apart(network: Network, layer: Layer, values: Maps) -> Maps:
             low, high = (end * table.input_gains for end in _domain(table.function))
             return values.clip(low.astype(values.dtype), high.astype(values.dtype))
     return values
+
+
+def table_kinds(network: Network, source: Layer) -> Places:
+    """Numbers a layer's channels. Those that share a table have one number, and must keep it."""
+    group = scale_group(network, source)
+    assert group is not None
+    for layer in (*group.layers, *group.tables):
+        if isinstance(layer, Table):
+            gains = [layer.input_gains, layer.output_gains]
+            return np.unique(gains, axis=1, return_inverse=True)[1].ravel()
+    return group.places[source.name]
 
 
 def shared_sizes(sizes: Reals) -> Reals:
