@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from nearfab.core.dataset import Images
-from nearfab.core.network import INPUT, LINEAR, Concat, Conv, Network, Product, Table
+from nearfab.core.network import INPUT, LINEAR, Concat, Conv, Network, Pool, Product, Table
 from nearfab.quantize import calibration
 from nearfab.quantize.bounds import bounds
 from nearfab.quantize.channels import (
@@ -18,13 +18,13 @@ from nearfab.quantize.channels import (
     squared_pull,
     with_layers,
 )
-from nearfab.quantize.tables import shared_sizes, told_apart
+from nearfab.quantize.tables import gated_product, shared_sizes, told_apart
 
 _SPREAD_VALUES = 1 << 19
 _LEAST_SHARE = 1e-4
 """A channel that is weaker than this, against its map's strongest, is as good as absent."""
 _LEAST_OF_TERMS = 0.25
-_LEAST_OF_GATE = 0.25
+_LEAST_OF_OWN = 0.25
 _LEAST_OF_TABLE = 0.125
 """Of what a table gives over its input's whole range. A finer step would only show the input's."""
 
@@ -39,9 +39,12 @@ def balance(network: Network, images: Images) -> Network:
     """
     sizes, reach = _sizes(network, images), bounds(network)
     tables = [layer.name for layer in network.layers if isinstance(layer, Table)]
-    gates = {p.inputs[1]: p.name for p in network.layers if isinstance(p, Product)}
+    gates = {name: product.name for name in tables if (product := gated_product(network, name))}
     for name in tables:
         if name not in gates:
+            match [reader for reader in network.layers if name in reader.inputs]:
+                case [Pool(kind="average") as mean]:
+                    sizes[name] = _for_reader(sizes[name], sizes[mean.name])
             network = _balance_table(network, name, sizes)
     for conv in network.convs:
         if (group := scale_group(network, conv)) is None or group.touches_table:
@@ -64,11 +67,14 @@ def balance(network: Network, images: Images) -> Network:
         sizes |= {name: sizes[name] * each for name, each in group.spread(gain).items()}
     for name in tables:
         if name in gates:
-            # A gate's gain goes on to its product, which needs the bits more than the gate does.
-            own, product = (sizes[n] / (sizes[n].max() or 1) for n in (name, gates[name]))
-            sizes[name] = np.maximum(product, own * _LEAST_OF_GATE)
+            sizes[name] = _for_reader(sizes[name], sizes[gates[name]])
             network = _balance_table(network, name, sizes)
     return network
+
+
+def _for_reader(own: Reals, reader: Reals) -> Reals:
+    """Sizes for a map whose gains go on to a product or a mean, which needs the bits more."""
+    return np.maximum(reader * (own.max() / (reader.max() or 1)), own * _LEAST_OF_OWN)
 
 
 def _balance_table(network: Network, name: str, sizes: dict[str, Reals]) -> Network:
@@ -128,6 +134,8 @@ def _sizes(network: Network, images: Images) -> dict[str, Reals]:
             least = [np.abs(results).max(axis=0) * _LEAST_OF_TABLE]
         elif isinstance(layer, Product):
             least = [least[0] * least[1] * _LEAST_OF_TABLE]
+        elif isinstance(layer, Pool) and layer.kind == "average":
+            least = [least[0] * _LEAST_OF_TABLE]
         elif isinstance(layer, Concat):
             least = [np.concatenate(least)]
         floor = np.max(least, axis=0)

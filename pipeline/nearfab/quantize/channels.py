@@ -163,14 +163,15 @@ def rescale(network: Network, source: Layer, gain: Reals) -> Network:
     return with_layers(network, changed)
 
 
-def rescale_whole(network: Network, group: ScaleGroup, factor: float) -> Network:
+def rescale_whole(network: Network, source: Layer, factor: float) -> Network:
     """The same gain for all channels, which a ceiling can follow."""
+    group = scale_group(network, source)
+    assert group is not None
     raised = (
         replace(layer, activation=replace(layer.activation, ceiling=ceiling * factor))
         for layer in group.layers
         if (ceiling := layer.activation.ceiling) is not None
     )
-    source = group.layers[0]
     gain = np.full(network.shapes[source.name][2], factor)
     return rescale(with_layers(network, raised), source, gain)
 

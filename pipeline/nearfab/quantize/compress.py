@@ -17,6 +17,7 @@ from nearfab.quantize import (
     posttraining,
     pruning_policy,
     sensitivity,
+    tables,
 )
 from nearfab.quantize.balancing import balance
 from nearfab.quantize.calibration_set import BATCH_SIZE, CalibrationSet
@@ -25,7 +26,7 @@ from nearfab.quantize.posttraining import Quantized
 from nearfab.quantize.search import Allocation, Search
 from nearfab.quantize.sensitivity import Sensitivity
 from nearfab.quantize.target import Cost, Target
-from nearfab.quantize.widths import Tensor, Widths, mean_weight_bits
+from nearfab.quantize.widths import Tensor, Widths, by_layer, mean_weight_bits
 
 log = logging.getLogger(__name__)
 
@@ -211,7 +212,11 @@ class Compression:
             self._target,
             self._allowed * _UNUSED_SHARE,
         )
-        self._baseline = self._with_whole_pixels(self._baseline)
+        self._baseline = tables.with_gate_tables(self._with_whole_pixels(self._baseline))
+        self._fixed = self._fixed | {
+            Tensor(tables.gate_table_name(name), "activation"): bits
+            for name, bits in by_layer(self._fixed, "activation").items()
+        }
         network = balance(self._baseline, data.images)
         self._unpruned = self._search(asked.applied_to(network, data))
         chosen, search = self._cheapest_policy(network, asked, open_to)

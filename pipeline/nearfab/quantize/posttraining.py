@@ -22,15 +22,21 @@ from nearfab.core.network import (
 )
 from nearfab.core.reference import Maps
 from nearfab.core.settings.quantize import MAX_BITS
-from nearfab.quantize import calibration
-from nearfab.quantize.channels import Reals, rescale, rescale_whole, scale_group, takes_any_gains
+from nearfab.quantize import calibration, range_fitting
+from nearfab.quantize.channels import (
+    Reals,
+    ScaleGroup,
+    rescale,
+    rescale_whole,
+    scale_group,
+    takes_any_gains,
+)
 from nearfab.quantize.pixels import pixel_layers
+from nearfab.quantize.range_fitting import SPREAD
 from nearfab.quantize.rounding import round_to_nearest, round_weights, trial_steps, weight_format
-from nearfab.quantize.tables import table_kinds, told_apart
+from nearfab.quantize.tables import gated_product, told_apart
 from nearfab.quantize.widths import Tensor, Widths
 
-_SPREAD = 2
-"""Between a layer's weight exponents, where rescaling channels can make up for it."""
 _LARGEST_TOTAL = 2**23 / 1.5
 """In steps of the products: what a signed 24-bit sum holds, and so float32 too, less room for
 rounding and training to grow the weights."""
@@ -38,12 +44,6 @@ _SLOPE_STEPS = 128
 _POOLED_LOGIT_BITS = 12
 _WIDE_BITS = 7
 """From here up, a map's rounding matters more than its weights', so it sets the channels' gains."""
-_TRIMS = np.float32(1.04) ** np.arange(-8, 19, dtype=np.float32)
-_TRIM_VALUES, _TRIM_IMAGES, _TRIM_PIXELS = 1 << 18, 16, 64
-_COHERENCE = 0.125
-"""How much of an error that is the same all over a map adds up in the logits."""
-_PHASES = 4
-"""The gains that are tried between one power of two and the next."""
 
 
 @dataclass(frozen=True)
@@ -59,56 +59,7 @@ class Quantized:
 
 def quantize(network: Network, widths: Widths, images: Images, narrow: bool = False) -> Quantized:
     """Fits each layer to the float network's, given what the layers before it deliver."""
-    done = _Builder(widths, narrow)
-    ideal: dict[str, Maps] = {INPUT: images.astype(np.float32)}
-    seen, whole = dict(ideal), pixel_layers(network)
-    for index in range(len(network.layers)):
-        layer = network.layers[index]
-        name, bits, signed = layer.name, done.output_bits(layer), done.is_signed(layer)
-        ideal[name] = calibration.apply(layer, ideal)
-        values = told_apart(network, layer, calibration.some_values(ideal[name]))
-        group, steps, gain = scale_group(network, layer), None, np.ones(1, np.float32)
-        is_wide = min(bits or 0, widths.get(Tensor(name, "weight"), MAX_BITS)) >= _WIDE_BITS
-        free = isinstance(layer, Conv) and takes_any_gains(network, layer) and not is_wide
-
-        output = None
-        if group and bits is not None and not free:
-            gain *= _filling_factor(layer, values, bits, signed)
-            network = rescale_whole(network, group, float(gain[0]))
-            output = calibration.fit_format(values * gain, bits, signed)[0]
-            if is_wide and not group.ceilings:
-                maps = seen if isinstance(layer, Table) else ideal
-                trims = _trims(network, network.layers[index], maps, output)
-                network, gain = rescale(network, layer, trims), gain * trims
-            layer = network.layers[index]
-        if isinstance(layer, Conv):
-            rounded = round_weights(
-                layer,
-                done.weight_format(layer),
-                done.trial_steps(layer, free),
-                *(calibration.patches(layer, maps[layer.inputs[0]]) for maps in (seen, ideal)),
-            )
-            if free:
-                assert bits is not None
-                steps = _snap(rounded.steps, values, bits, signed)
-                gain = (steps / rounded.steps).astype(np.float32)
-                rounded = replace(rounded, steps=steps, bias=rounded.bias * gain)
-                network = rescale(network, layer, gain)
-            layer, steps = rounded.applied_to(layer), rounded.steps
-
-        if bits is not None and output is None:
-            output = calibration.fit_format(values * gain, bits, signed)[0]
-        if name in whole:
-            output = PIXELS
-        elif group and output and (shift := done.shift_to_join(network, name, output)):
-            network = rescale_whole(network, scale_group(network, layer) or group, 2.0**shift)
-            layer, gain = _shifted(layer, network.layers[index], shift), gain * 2.0**shift
-            output = replace(output, exponent=output.exponent + shift)
-            steps = None if steps is None else steps * 2.0**shift
-        ideal[name] *= gain
-        seen[name] = calibration.apply(done.add(layer, output, steps), seen)
-        ideal, seen = (calibration.still_needed(network, index, maps) for maps in (ideal, seen))
-    return done.finish(network)
+    return _Fitter(network, _Builder(widths, narrow), images).run()
 
 
 def round_plainly(network: Network, widths: Widths, images: Images, narrow: bool) -> Quantized:
@@ -135,6 +86,99 @@ def with_exact_bias(conv: Conv, steps: Reals, source: Grid) -> Conv:
     return replace(conv, bias=to_grid(conv.bias / grid) * grid)
 
 
+class _Fitter:
+    """Quantizes a float network in order, and rescales its channels to suit on the way."""
+
+    def __init__(self, network: Network, done: "_Builder", images: Images) -> None:
+        self._network, self._done = network, done
+        self._ideal: dict[str, Maps] = {INPUT: images.astype(np.float32)}
+        """The float network's maps."""
+        self._seen = dict(self._ideal)
+        """The quantized layers' maps."""
+        self._index = 0
+        self._gain: Reals = np.ones(1, np.float32)
+        """What the current layer's channels have been multiplied by."""
+
+    def run(self) -> Quantized:
+        whole = pixel_layers(self._network)
+        for self._index in range(len(self._network.layers)):
+            name, self._gain = self._layer.name, np.ones(1, np.float32)
+            self._ideal[name] = calibration.apply(self._layer, self._ideal)
+            layer, output, steps = self._quantized()
+            self._ideal[name] *= self._gain
+            layer = self._done.add(layer, PIXELS if name in whole else output, steps)
+            self._seen[name] = calibration.apply(layer, self._seen)
+            self._ideal, self._seen = (
+                calibration.still_needed(self._network, self._index, maps)
+                for maps in (self._ideal, self._seen)
+            )
+        return self._done.finish(self._network)
+
+    @property
+    def _layer(self) -> Layer:
+        return self._network.layers[self._index]
+
+    def _quantized(self) -> tuple[Layer, Format | None, Reals | None]:
+        """The current layer with its weights rounded, its format, and its weights' steps."""
+        done, layer = self._done, self._layer
+        bits, signed = done.output_bits(layer), done.is_signed(layer)
+        group = scale_group(self._network, layer) if bits else None
+        values = told_apart(self._network, layer, calibration.some_values(self._ideal[layer.name]))
+        free = isinstance(layer, Conv) and takes_any_gains(self._network, layer)
+        free = free and not done.is_wide(layer)
+
+        output, rounded = None, None
+        if group and bits and not free:
+            output = self._fill(group, values, bits, signed)
+        if isinstance(conv := self._layer, Conv):
+            patches = (
+                calibration.patches(conv, m[conv.inputs[0]]) for m in (self._seen, self._ideal)
+            )
+            steps = done.trial_steps(conv, free)
+            rounded = round_weights(conv, done.weight_format(conv), steps, *patches)
+            if free and bits:
+                steps = range_fitting.snapped_steps(rounded.steps, values, bits, signed)
+                self._rescale(steps / rounded.steps)
+                rounded = replace(rounded, steps=steps, bias=rounded.bias * self._gain)
+        if bits and not output:
+            output = calibration.fit_format(values * self._gain, bits, signed)[0]
+        if group and output and (shift := done.shift_to_join(self._network, layer.name, output)):
+            self._rescale_whole(2.0**shift)
+            output = replace(output, exponent=output.exponent + shift)
+            if rounded:
+                steps, bias = np.ldexp([rounded.steps, rounded.bias], shift)
+                rounded = replace(rounded, steps=steps, bias=bias)
+        if rounded and isinstance(conv := self._layer, Conv):
+            return rounded.applied_to(conv), output, rounded.steps
+        return self._layer, output, None
+
+    def _fill(self, group: ScaleGroup, values: Maps, bits: int, signed: bool) -> Format:
+        """Rescales the current layer's map to suit a format, which it returns."""
+        done, layer = self._done, self._layer
+        product = gated_product(self._network, layer.name)
+        if product and product.inputs[0] in self._ideal and (width := done.output_bits(product)):
+            # A product has no gain of its own, and needs the bits more than its gate does.
+            products = calibration.some_values(calibration.apply(product, self._ideal))
+            factor = range_fitting.filling_factor(product, products, width, products.min() < 0)
+        else:
+            factor = range_fitting.filling_factor(layer, values, bits, signed)
+        self._rescale_whole(factor)
+        output = calibration.fit_format(values * factor, bits, signed)[0]
+        if done.is_wide(layer) and not group.ceilings:
+            # A conv's bias will make up for the mean error of its inputs, but a table cannot.
+            maps = self._seen if isinstance(layer, Table) else self._ideal
+            self._rescale(range_fitting.trims(self._network, self._layer, maps, output))
+        return output
+
+    def _rescale(self, gain: Reals) -> None:
+        gain = gain.astype(np.float32)
+        self._network, self._gain = rescale(self._network, self._layer, gain), self._gain * gain
+
+    def _rescale_whole(self, factor: float) -> None:
+        self._network = rescale_whole(self._network, self._layer, factor)
+        self._gain = self._gain * np.float32(factor)
+
+
 class _Builder:
     """The quantized layers so far, and what they leave open for the next."""
 
@@ -149,6 +193,10 @@ class _Builder:
         least = _POOLED_LOGIT_BITS if _divides_inexactly(layer) else None
         least = MAX_BITS if isinstance(layer, Table) else least
         return self._widths.get(Tensor(layer.name, "activation"), least)
+
+    def is_wide(self, layer: Layer) -> bool:
+        weight_bits = self._widths.get(Tensor(layer.name, "weight"), MAX_BITS)
+        return min(self.output_bits(layer) or 0, weight_bits) >= _WIDE_BITS
 
     def is_signed(self, layer: Layer) -> bool:
         grids = [self._grids[name] for name in layer.inputs]
@@ -173,7 +221,7 @@ class _Builder:
         grid, source = self.weight_format(conv), self._grids[conv.inputs[0]]
         steps = trial_steps(conv, grid, powers_of_two=not free)
         middle = steps[len(steps) // 2].max()
-        close = middle / 2 ** (_SPREAD if free else max(_SPREAD, grid.bits - 2))
+        close = middle / 2 ** (SPREAD if free else max(SPREAD, grid.bits - 2))
 
         rows = conv.weights.reshape(-1, conv.units)
         up, down = rows.clip(min=0).sum(axis=0), -rows.clip(max=0).sum(axis=0)
@@ -229,60 +277,3 @@ def _divides_inexactly(layer: Layer) -> bool:
     if not (isinstance(layer, Pool) and layer.kind == "average"):
         return False
     return layer.skips_padding or layer.window.area.bit_count() > 1
-
-
-def _shifted(rounded: Layer, rescaled: Layer, shift: int) -> Layer:
-    """The float layer `rescaled` gives 2**shift times what it did. Makes its rounded form do so."""
-    if not isinstance(rounded, Conv):
-        return rescaled
-    weights, bias = np.ldexp(rounded.weights, shift), np.ldexp(rounded.bias, shift)
-    return replace(rounded, weights=weights, bias=bias, activation=rescaled.activation)
-
-
-def _filling_factor(layer: Layer, values: Maps, bits: int, signed: bool) -> float:
-    """The gain for a whole map under which it fills a format best.
-
-    Under a ceiling, one choice is the gain that makes the ceiling the top of the range.
-    """
-    ceiling, high = layer.activation.ceiling or 0, max(Format(bits, signed, 0).high, 1)
-    first = high * 2.0 ** math.ceil(math.log2(ceiling / high)) / ceiling if ceiling > 0 else 1.0
-    factors = [first * 2.0 ** -(phase / _PHASES) for phase in range(_PHASES)]
-    return min(factors, key=lambda f: calibration.fit_format(values * f, bits, signed)[1] / f**2)
-
-
-def _trims(network: Network, layer: Layer, inputs: dict[str, Maps], grid: Format) -> Reals:
-    """A gain near one for each channel, under which its rounding errors average out.
-
-    Wherever an image is flat, a channel rests at one value. That value's rounding error is the
-    same in all such pixels, so later layers add it up, where they would average noise away.
-    """
-    rows, columns, channels = network.shapes[layer.name]
-    if rows * columns < _TRIM_PIXELS:
-        return np.ones(channels, np.float32)
-    count = max(_TRIM_VALUES // (rows * columns * channels), _TRIM_IMAGES)
-    few = {name: inputs[name][:count] for name in layer.inputs}
-    values = told_apart(network, layer, calibration.apply(layer, few)) * 2.0**-grid.exponent
-    values = values.reshape(len(values), -1, channels)
-    costs = []
-    for trim in _TRIMS:
-        steps = values * trim
-        error = np.rint(steps).clip(grid.low, grid.high) - steps
-        noise = np.einsum("npc,npc->c", error, error) / (len(error) * rows * columns)
-        coherent = error.mean(axis=1).var(axis=0) * rows * columns * _COHERENCE
-        # Other images may clip where these few do not, so a finer step alone earns nothing.
-        costs.append((noise + coherent) * (trim if trim > 1 else trim**-2))
-    kinds = table_kinds(network, layer)
-    by_kind = np.array([np.bincount(kinds, each) for each in costs])
-    return _TRIMS[by_kind.argmin(axis=0)[kinds]]
-
-
-def _snap(steps: Reals, values: Maps, bits: int, signed: bool) -> Reals:
-    """Powers of two near `steps`, under which the rescaled outputs fill their format best."""
-    trials = {}
-    for phase in np.arange(_PHASES) / _PHASES:
-        exponents = np.round(np.log2(steps) + phase)
-        snapped = 2.0 ** np.maximum(exponents, exponents.max() - _SPREAD)
-        gain = (snapped / steps).astype(np.float32)
-        error = calibration.fit_format(values * gain, bits, signed)[1]
-        trials[error * np.mean(gain**-2)] = snapped
-    return trials[min(trials)]

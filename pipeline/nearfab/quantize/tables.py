@@ -1,18 +1,19 @@
 """Gives the channels on each side of a table layer scales of their own, in a few tables."""
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
-from nearfab.core.functions import Function
-from nearfab.core.network import Layer, Network, Table
+from nearfab.core.functions import Function, X
+from nearfab.core.network import RELU, Conv, Layer, Network, Product, Table
 from nearfab.core.reference import Maps
 from nearfab.quantize.channels import Places, Reals, scale_group
 
 MOST_TABLES = 8
 """For one layer. A shared engine holds this many at no cost in time."""
-_WORTH_A_TABLE = 1.1
+_WORTH_A_TABLE = 1.2
 """One more table must divide the squared error by this."""
 _MOST_CUTS = 128
 _PROBE = np.linspace(-16, 16, 2049)
@@ -41,6 +42,40 @@ def told_apart(network: Network, layer: Layer, values: Maps) -> Maps:
             low, high = (end * table.input_gains for end in _domain(table.function))
             return values.clip(low.astype(values.dtype), high.astype(values.dtype))
     return values
+
+
+def gated_product(network: Network, name: str) -> Product | None:
+    """The product whose second input is the map `name`, if nothing else reads that."""
+    match [reader for reader in network.layers if name in reader.inputs]:
+        case [Product(inputs=(first, _)) as product] if first != name:
+            return product
+    return None
+
+
+def with_gate_tables(network: Network) -> Network:
+    """Moves the ceiling of each conv that gates a product, as a hard-sigmoid does, into a table.
+
+    Gates differ widely from channel to channel. Only a table lets each have its own gain, and so
+    lets each channel of the product fill its range.
+    """
+    layers: list[Layer] = []
+    renamed: dict[str, str] = {}
+    for layer in network.layers:
+        layer = replace(layer, inputs=tuple(renamed.get(name, name) for name in layer.inputs))
+        ceiling, name = layer.activation.ceiling, gate_table_name(layer.name)
+        is_clipped = layer.activation.slope == 0 and ceiling and name not in network.shapes
+        if not (isinstance(layer, Conv) and is_clipped and gated_product(network, layer.name)):
+            layers.append(layer)
+            continue
+        assert ceiling
+        table = Table.plain(name, layer.name, X.clip(0.0, float(ceiling)), layer.units)
+        layers += [replace(layer, activation=RELU), table]
+        renamed[layer.name] = name
+    return replace(network, layers=tuple(layers))
+
+
+def gate_table_name(conv: str) -> str:
+    return f"{conv}_gate"
 
 
 def table_kinds(network: Network, source: Layer) -> Places:

@@ -27,6 +27,9 @@ _FEW_ERRORS = 20
 """With fewer errors than this to begin with, counting them cannot show a small loss."""
 _DRIFT_TOLERANCE, _LEAST_DRIFT_LIMIT = 3.0, 0.1
 """Drift is only a forecast of loss, so the gate lets it reach a multiple of the allowed loss."""
+_ERROR_GROWTH = 0.1
+"""The default loss suits a model that seldom errs. For one that often does, drift may also reach
+this share of its error rate, which is still far less than counting a few errors could show."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class _Judge:
     calibration_set: CalibrationSet
     max_loss: float
     min_accuracy: float
+    error_growth: float
+    """The share of the frozen model's error rate that drift may reach, whatever `max_loss` is."""
 
     @property
     def float_accuracy(self) -> float:
@@ -97,7 +102,7 @@ class _Judge:
             )
         if after < self.min_accuracy:
             return f"Validation accuracy is {after:.2%}, short of {self.min_accuracy:.2%}."
-        limit = self._drift_limit
+        limit = max(self._drift_limit, 100 * (1 - before) * self.error_growth)
         if (1 - before) * len(split) < _FEW_ERRORS and (
             drift := self.calibration_set.drift(network)
         ) > limit:
@@ -207,7 +212,8 @@ def _judge(run: Run) -> _Judge:
     if settings.min_accuracy and not run.dataset.classes:
         raise BadInput("quantize.min_accuracy needs labelled data: add labels, or leave it unset.")
     calibration_set = CalibrationSet(network, run.dataset, _augmentation(run), run.seed)
-    return _Judge(calibration_set, settings.max_loss, settings.min_accuracy or 0.0)
+    growth = 0.0 if "max_loss" in settings.model_dump(exclude_defaults=True) else _ERROR_GROWTH
+    return _Judge(calibration_set, settings.max_loss, settings.min_accuracy or 0.0, growth)
 
 
 def _augmentation(run: Run) -> Method:
