@@ -27,14 +27,14 @@ _TABLE_POINTS = 1025
 
 def bounds(network: Network, limits: Ranges | None = None) -> Ranges:
     """Maps that have `limits` are taken to saturate there."""
-    channels = network.input_shape[2]
+    channels, limits = network.input_shape[2], limits or {}
     found: Ranges = {INPUT: np.repeat([[0.0], [PIXELS.high]], channels, axis=1)}
     for layer in network.layers:
         inputs = [found[name] for name in layer.inputs]
         if any(window_of(layer).pads):
             inputs = [np.stack([low.clip(max=0), high.clip(min=0)]) for low, high in inputs]
         ends = layer.activation(_total(layer, inputs))
-        found[layer.name] = ends.clip(*limits[layer.name]) if layer.name in (limits or {}) else ends
+        found[layer.name] = ends.clip(*limits.get(layer.name, (None, None)))
     return found
 
 
@@ -54,7 +54,8 @@ def _total(layer: Layer, inputs: list[Reals]) -> Reals:
         case Table():
             # A wide range would step over what the function does near zero.
             near = np.linspace(-8, 8, _TABLE_POINTS)[:, None] * layer.input_gains
-            points = [np.linspace(*inputs[0], _TABLE_POINTS), near.clip(*inputs[0])]
+            low, high = inputs[0]
+            points = [np.linspace(low, high, _TABLE_POINTS), near.clip(low, high)]
             return _ends(layer.total(np.concatenate(points)))
     assert_never(layer)
 

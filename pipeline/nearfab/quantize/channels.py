@@ -101,7 +101,7 @@ def _tied(network: Network, source: str) -> dict[str, Places] | None:
         return places[name] if name in places else np.full(network.shapes[name][2], _UNTIED)
 
     count = 0
-    while count < (count := sum(np.count_nonzero(each >= 0) for each in places.values())):
+    while count < (count := sum(int((each >= 0).sum()) for each in places.values())):
         for layer in network.layers:
             if places.keys().isdisjoint({layer.name, *layer.inputs}):
                 continue

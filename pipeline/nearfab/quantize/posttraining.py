@@ -101,15 +101,15 @@ class _Fitter:
 
     def run(self) -> Quantized:
         whole = pixel_layers(self._network)
-        for self._index in range(len(self._network.layers)):
-            name, self._gain = self._layer.name, np.ones(1, np.float32)
+        for index, name in enumerate(layer.name for layer in self._network.layers):
+            self._index, self._gain = index, np.ones(1, np.float32)
             self._ideal[name] = calibration.apply(self._layer, self._ideal)
             layer, output, steps = self._quantized()
             self._ideal[name] *= self._gain
             layer = self._done.add(layer, PIXELS if name in whole else output, steps)
             self._seen[name] = calibration.apply(layer, self._seen)
             self._ideal, self._seen = (
-                calibration.still_needed(self._network, self._index, maps)
+                calibration.still_needed(self._network, index, maps)
                 for maps in (self._ideal, self._seen)
             )
         return self._done.finish(self._network)
