@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from amaranth.hdl import Cat, Const, Module, Shape, Signal, Value
 
@@ -24,6 +25,11 @@ class Term:
 def levels(terms: int) -> int:
     """The depth of a tree of two-input operations."""
     return (terms - 1).bit_length()
+
+
+def stages(terms: int, chained: bool) -> int:
+    """The cycles that `add_up` takes for terms that are alike."""
+    return terms.bit_length() - 1 if chained else levels(terms)
 
 
 def shape_of(span: Span) -> Shape:
@@ -70,18 +76,25 @@ def times(term: Term, factor: int) -> list[Term]:
     ]
 
 
-def add_up(m: Module, terms: Iterable[Term]) -> Term:
-    """The sum, neither shifted nor negated. Each term joins the tree as soon as it is ready."""
+def add_up(m: Module, terms: Iterable[Term], chained: bool = False) -> Term:
+    """The sum, neither shifted nor negated. Each term joins the tree as soon as it is ready.
+
+    `chained` lets a stage have two adders in a row, so that an odd term need not wait.
+    """
     terms = list(terms) or [Term(Const(0), Span(0, 0))]
     while len(terms) > 1:
         now = min(term.time for term in terms)
         # Neighbours in this order have like shifts and signs, so their sums stay narrow.
         ready = sorted((t for t in terms if t.time == now), key=lambda t: (t.shift, t.negative))
         terms = [term for term in terms if term.time > now]
+        if chained:
+            ready = _evened(m, ready)
         if len(ready) % 2:
             odd = ready.pop()
             terms.append(replace(odd, value=delay(m, odd.value, 1), time=now + 1))
-        terms += [_add(m, *ready[at : at + 2]) for at in range(0, len(ready), 2)]
+        for at in range(0, len(ready), 2):
+            total = _add(*ready[at : at + 2])
+            terms.append(replace(total, value=register(m, total.value, total.span), time=now + 1))
     (total,) = terms
     if total.negative:
         span = total.span * -1
@@ -89,7 +102,24 @@ def add_up(m: Module, terms: Iterable[Term]) -> Term:
     return Term(total.value.shift_left(total.shift), total.span * (1 << total.shift), total.time)
 
 
-def _add(m: Module, low: Term, high: Term) -> Term:
+def _evened(m: Module, terms: list[Term]) -> list[Term]:
+    """Adds two terms at once wherever that leaves an even number with the same shift."""
+
+    def even(group: list[Term]) -> list[Term]:
+        if len(group) % 2 == 0 or len(group) == 1:
+            return group
+        early = _add(*group[:2])
+        # Kept, or synthesis would merge the two adders into one of half as many LUTs again.
+        held = Signal(shape_of(early.span), attrs={"keep": 1}, name="early")
+        m.d.comb += held.eq(early.value)
+        return [replace(early, value=held), *group[2:]]
+
+    groups = [list(group) for _, group in groupby(terms, key=lambda term: term.shift)]
+    alone = [group[0] for group in groups if len(group) == 1]
+    return [term for group in groups if len(group) > 1 for term in even(group)] + even(alone)
+
+
+def _add(low: Term, high: Term) -> Term:
     gap = high.shift - low.shift
     other, other_span = high.value.shift_left(gap), high.span * (1 << gap)
     if low.negative == high.negative:
@@ -98,5 +128,4 @@ def _add(m: Module, low: Term, high: Term) -> Term:
         value, span = low.value - other, low.span + other_span * -1
     else:
         value, span = other - low.value, other_span + low.span * -1
-    negative = low.negative and high.negative
-    return Term(register(m, value, span), span, low.time + 1, low.shift, negative)
+    return Term(value, span, low.time, low.shift, low.negative and high.negative)

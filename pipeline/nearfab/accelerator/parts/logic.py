@@ -43,9 +43,11 @@ def adder(bits: float) -> Logic:
 
 
 @cache
-def tree(terms: int, bits: float) -> Logic:
-    """Each level's sums are a bit wider, and an odd term waits in a register."""
+def tree(terms: int, bits: float, chained: bool = False) -> Logic:
+    """Each level's sums are a bit wider. An odd term waits in a register, unless it is chained."""
     if terms <= 1:
         return Logic()
-    level = adder(bits + 1) * (terms // 2) + Logic(registers=terms % 2 * bits)
-    return level + tree(-(-terms // 2), bits + 1)
+    level = adder(bits + 1) * (terms // 2)
+    if chained:
+        return level + adder(bits + 2) * (terms % 2) + tree(terms // 2, bits + 1, chained)
+    return level + Logic(registers=terms % 2 * bits) + tree(-(-terms // 2), bits + 1)

@@ -1,13 +1,22 @@
 """Multipliers in logic: one row of LUTs for every two bits of the weight."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 import numpy as np
 from amaranth.hdl import Cat, Const, Module, Value
 from numpy.typing import NDArray
 
-from nearfab.accelerator.parts.arithmetic import Term, add_up, levels, register, resized, times
+from nearfab.accelerator.parts.arithmetic import (
+    Term,
+    add_up,
+    delay,
+    levels,
+    register,
+    resized,
+    stages,
+    times,
+)
 from nearfab.accelerator.parts.logic import Logic, tree
 from nearfab.core.integer import Integers, Span
 
@@ -25,6 +34,8 @@ class LogicMultiplier:
 
     values: Span
     weights: Span
+    chained: bool = False
+    """As `add_up` takes it, for the sums of the rows."""
 
     @cached_property
     def _fields(self) -> list[Field]:
@@ -67,8 +78,11 @@ class LogicMultiplier:
         """For the sum of the products of all these values. Narrow weights need none."""
         if not (self._offset and values):
             return []
-        total = add_up(m, (Term(value, self.values) for value in values))
-        return [add_up(m, times(total, self._offset))]
+        total = add_up(m, (Term(value, self.values) for value in values), self.chained)
+        total = add_up(m, times(total, self._offset), self.chained)
+        # Here it waits once for all units, until their rows are summed place by place.
+        wait = max(1 + stages(len(values), self.chained) - total.time, 0)
+        return [replace(total, value=delay(m, total.value, wait), time=total.time + wait)]
 
     def shortfall(self, weights: NDArray[np.signedinteger]) -> Integers:
         """For each of `weights`."""
@@ -84,10 +98,13 @@ class LogicMultiplier:
     def sum_logic(self, taps: int) -> Logic:
         """For one unit's sum of `taps` products."""
         widths = [self._row_span(digits).bits for _, digits in self._fields]
-        planes = sum((Logic(bits) * taps + tree(taps, bits) for bits in widths), Logic())
+        planes = sum(
+            (Logic(bits) * taps + tree(taps, bits, self.chained) for bits in widths), Logic()
+        )
         terms = len(widths) + bool(self._offset)
-        return planes + tree(terms, max(widths) + levels(taps) + len(widths))
+        return planes + tree(terms, max(widths) + levels(taps) + len(widths), self.chained)
 
     def correction_logic(self, taps: int) -> Logic:
         bits, terms = self.values.bits, self._offset.bit_count()
-        return (tree(taps, bits) + tree(terms, bits + levels(taps) + 1)) * (terms > 0)
+        total = tree(taps, bits, self.chained) + Logic(registers=bits + levels(taps)) * (terms == 1)
+        return (total + tree(terms, bits + levels(taps) + 1, self.chained)) * (terms * taps > 0)

@@ -210,7 +210,7 @@ def _products(node: Multiply, dsps: int, pairs: int) -> Logic:
     hard = single * min((dsps - node.dsps_for_pairs(pairs)) / most, 1) if most else 0
     soft = single - hard
     # Adders are linear in their terms, so a mixed engine costs its share of each pure one.
-    in_dsps = tree(node.taps, product) * node.outputs
+    in_dsps = tree(node.taps, product, node.chained) * node.outputs
     if not node.fabric.dual_multiplier and node.products_per_dsp > 1:
         in_dsps += (adder(product) + adder(node.weight_bits + 1)) * (
             node.multipliers - node.dsps_for_taps(node.taps)
@@ -220,7 +220,7 @@ def _products(node: Multiply, dsps: int, pairs: int) -> Logic:
     total += node.in_logic.correction_logic(math.ceil(soft)) * node.groups
     if pairs:
         crossed = (node.crossed * node.crossed).bits
-        each = adder(node.crossed.bits) * 2 * pairs + tree(pairs + 1, crossed)
+        each = adder(node.crossed.bits) * 2 * pairs + tree(pairs + 1, crossed, node.chained)
         total += each * node.outputs + tree(pairs, crossed) * node.groups
     return total
 
@@ -230,7 +230,9 @@ def _constant_products(node: Multiply) -> Logic:
     terms = _digits_per_weight(node.conv, node.digit_width) * node.taps
     multiples = adder(bits + 3) * (node.takes.lanes * min(node.weight_bits - 2, 3))
     shared = node.digit_width > 2
-    return tree(round(terms), bits + 1 + 2 * shared) * node.outputs + multiples * shared
+    return (
+        tree(round(terms), bits + 1 + 2 * shared, node.chained) * node.outputs + multiples * shared
+    )
 
 
 def _digits_per_weight(conv: IntegerConv, width: int) -> float:

@@ -320,9 +320,14 @@ class Multiply(Node):
     def product(self) -> Span:
         return self.conv.weight_span * self.takes.span
 
+    @property
+    def chained(self) -> bool:
+        """Where a waiting term would fill logic cells, the clock is slow enough for two adders."""
+        return self.fabric.registers_take_luts
+
     @cached_property
     def in_logic(self) -> LogicMultiplier:
-        return LogicMultiplier(self.takes.span, self.conv.weight_span)
+        return LogicMultiplier(self.takes.span, self.conv.weight_span, self.chained)
 
     @property
     def packed_bits(self) -> int:

@@ -35,7 +35,7 @@ class Multiplier(Piece[Multiply]):
             terms = products.by_table(m, node, values, row)
             short = products.missing(node, weights).ravel()[: node.conv.layer.units]
 
-        sums, time = aligned(m, [add_up(m, each) for each in terms])
+        sums, time = aligned(m, [add_up(m, each, node.chained) for each in terms])
         assert time <= node.sum_latency, "the timing model would size stores too small"
         valid = delay_valid(m, self.i.valid, wait + time)
         span = self._sum_span(short)
