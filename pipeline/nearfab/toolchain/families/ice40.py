@@ -18,6 +18,22 @@ from nearfab.toolchain.families.fabric import Fabric
 _FILTER_STEPS = (17, 26, 44, 66, 101)
 # For parts whose delays ice40_timing lacks.
 _SHARE_OF_REPORTED_CLOCK = 0.9
+# A carry leaves its chain through a LUT. If the netlist has none there, nextpnr adds one in a cell
+# of its own, and the register that takes the carry fills a second cell.
+_CARRIES_THROUGH_LUTS = (
+    "design -push",
+    """read_verilog <<map
+module SB_CARRY (output CO, input I0, I1, CI);
+  wire carry;
+  SB_CARRY chain (.CO(carry), .I0(I0), .I1(I1), .CI(CI));
+  SB_LUT4 #(.LUT_INIT(16'hff00)) out (.O(CO), .I0(1'b0), .I1(1'b0), .I2(1'b0), .I3(carry));
+endmodule
+map""",
+    "design -save through_lut",
+    "design -pop",
+    "splitnets",
+    "techmap -max_iter 1 -map %through_lut t:SB_DFF* %ci1:+[D] %a %ci1:+[CO] t:SB_CARRY %i",
+)
 
 
 def _dual_multiplier(m: Module, values: Value, weights: Value, signed: bool) -> Value:
@@ -158,6 +174,7 @@ class Ice40(OpenFamily):
             # A wire between LUTs takes 1.8 ns. Told less, ABC saves LUTs with chains of five.
             "scratchpad -set synth_ice40.abc9.W 1800",
             f"{synthesise} -run map_ffs:check",
+            *_CARRIES_THROUGH_LUTS,
         ]
 
     def device_arguments(self) -> list[str]:
