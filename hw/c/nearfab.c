@@ -6,6 +6,8 @@ enum { END = 0xD4, ESCAPE = 0xD5, CREDIT = 0xD6, RESET = 0xD7, FLIP = 0x20 };
 enum { IMAGE = 0x00, IDENTIFY = 0x80, NUMBERS = 64, CREDITS = 16, STATUS_BYTES = 12 };
 enum { LOADING, READY, MISSING, FOREIGN, DAMAGED, BAD_COPY };
 enum { IDENTITY_BYTES = 4, WEIGHTS_STATUS_BYTES = STATUS_BYTES + IDENTITY_BYTES + 1 };
+enum { CAMERA_STATUS_BYTES = 24, DEVICE_IDLE = 0xD0, HOST_IDLE = CREDIT, POLL_BYTES = 16 };
+enum { FAR_PIXELS = 4, FAR_WEIGHT = 3, NEAR_WEIGHT = 4 };
 
 static uint16_t crc_after(uint16_t crc, uint8_t byte) {
     uint16_t top = (crc >> 8) ^ byte;
@@ -28,6 +30,8 @@ static void store(nearfab *d, uint8_t byte) {
         if (at == STATUS_BYTES + IDENTITY_BYTES) d->weights_state = byte;
         else if (at >= STATUS_BYTES && at < STATUS_BYTES + IDENTITY_BYTES)
             d->weights_differ |= byte != d->design->weights[at - STATUS_BYTES];
+        else if (at >= WEIGHTS_STATUS_BYTES && at < CAMERA_STATUS_BYTES)
+            d->camera[at - WEIGHTS_STATUS_BYTES] = byte;
     } else if (at / size < d->design->classes) {
         int64_t digit = at % size == size - 1 && byte > 127 ? byte - 256 : byte;
         int64_t lower = at % size ? d->logits[at / size] : 0;
@@ -51,6 +55,7 @@ static nearfab_status judge_status(const nearfab *d) {
 static nearfab_status end_packet(nearfab *d) {
     const nearfab_design *design = d->design;
     uint32_t status_bytes = design->has_weights ? WEIGHTS_STATUS_BYTES : STATUS_BYTES;
+    if (design->has_camera) status_bytes = CAMERA_STATUS_BYTES;
     uint32_t payload = d->logits ? design->classes * design->logit_bytes : status_bytes;
     uint8_t header = (d->logits ? IMAGE : IDENTIFY) | d->number;
     /* The status of another design may have another length. */
@@ -177,4 +182,104 @@ uint32_t nearfab_best(const nearfab *device, const int64_t *logits) {
     for (uint32_t at = 1; at < device->design->classes; at++)
         if (logits[at] > logits[best]) best = at;
     return best;
+}
+
+static int32_t rise(const uint8_t *sample, uint32_t back) {
+    return *sample > *(sample - back) ? *sample - *(sample - back) : 0;
+}
+
+/* Above 0 for a picture, 0 for a blank frame, and below 0 for noise. */
+static int64_t structure(const uint8_t *image, uint32_t size, uint32_t channels) {
+    int64_t total = 0;
+    for (uint32_t at = channels / 2 + channels; at < size; at += channels) {
+        uint32_t far = FAR_PIXELS * channels;
+        if (at >= far) total += FAR_WEIGHT * rise(image + at, far);
+        total -= NEAR_WEIGHT * rise(image + at, channels);
+    }
+    return total;
+}
+
+/* e to the power of -x, for an x of at least 0: a short series, squared six times. */
+static double decay(double x) {
+    double result = 1;
+    if (x > 32) return 0;
+    for (int term = 8; term; term--) result = 1 - x / 64 / term * result;
+    for (int times = 0; times < 6; times++) result *= result;
+    return result;
+}
+
+nearfab_answer nearfab_judge(const nearfab *device, const nearfab_rule *rule, const uint8_t *image,
+                             const int64_t *logits) {
+    uint32_t classes = device->design->classes, best = nearfab_best(device, logits);
+    int64_t found = structure(image, device->design->image_bytes, rule->channels);
+    nearfab_answer answer = {best, 0, 1.0 / (classes > 2 ? classes : 2)};
+    if (found < rule->least_structure || found > rule->most_structure) return answer;
+
+    double total = 0;
+    answer.sure = logits[best] >= rule->least_logit;
+    for (uint32_t at = 0; at < classes; at++) {
+        uint64_t lead = (uint64_t)logits[best] - (uint64_t)logits[at];
+        if (at != best && lead < rule->least_margin) answer.sure = 0;
+        total += decay((double)lead * rule->scale);
+    }
+    answer.probability = 1 / total;
+    return answer;
+}
+
+nearfab_status nearfab_poll_camera(nearfab *device, nearfab_camera *camera) {
+    const uint8_t *bytes = device->camera;
+    if (!device->design->has_camera) return NEARFAB_WRONG_DESIGN;
+    for (int tries = 0; tries < NEARFAB_ATTEMPTS; tries++) {
+        device->connected = 0;
+        nearfab_status status = attempt(device, NULL, NULL);
+        if (status != NEARFAB_OK) return status;
+        /* The count comes twice, and differs if an answer came in between. */
+        if ((bytes[0] & 15) != bytes[2] >> 4) continue;
+        *camera = (nearfab_camera){.sensor = bytes[6],
+                                   .count = bytes[0] & 15,
+                                   .label = (uint16_t)((bytes[2] & 15) << 8 | bytes[1]),
+                                   .sure = bytes[0] >> 4 & 1,
+                                   .dropped = (uint16_t)((uint16_t)bytes[4] << 8 | bytes[3]),
+                                   .broken = bytes[5]};
+        return NEARFAB_OK;
+    }
+    return NEARFAB_DAMAGED;
+}
+
+/* The driver reads all that has come before it writes on, so `incoming` is free by now. */
+static void spi_flush(nearfab_spi *spi) {
+    spi->transfer(spi->context, spi->outgoing, spi->queued);
+    spi->received = spi->taken = 0;
+    for (uint8_t at = 0; at < spi->queued; at++)
+        if (spi->outgoing[at] != DEVICE_IDLE) spi->incoming[spi->received++] = spi->outgoing[at];
+    spi->queued = 0;
+}
+
+static void spi_write(void *context, uint8_t byte) {
+    nearfab_spi *spi = context;
+    spi->outgoing[spi->queued++] = byte;
+    spi->starved = 0;
+    if (spi->queued == NEARFAB_SPI_BLOCK) spi_flush(spi);
+}
+
+/* The driver also reads between writes. It is waiting only if it reads twice in vain. */
+static int spi_read(void *context) {
+    nearfab_spi *spi = context;
+    if (spi->taken == spi->received && spi->starved) {
+        while (spi->queued < POLL_BYTES) spi->outgoing[spi->queued++] = HOST_IDLE;
+        spi_flush(spi);
+    }
+    if (spi->taken < spi->received) return spi->incoming[spi->taken++];
+    spi->starved = 1;
+    return -1;
+}
+
+static uint32_t spi_milliseconds(void *context) {
+    nearfab_spi *spi = context;
+    return spi->milliseconds(spi->context);
+}
+
+nearfab_port nearfab_spi_port(nearfab_spi *spi, uint32_t timeout_ms) {
+    spi->queued = spi->received = spi->taken = spi->starved = 0;
+    return (nearfab_port){spi, spi_write, spi_read, spi_milliseconds, timeout_ms};
 }

@@ -1,4 +1,4 @@
-/* A driver for nearfab's serial protocol. C99, with no heap and no buffer for the wire. */
+/* A driver for a nearfab board, over a serial port or SPI. C99, with no heap and no library. */
 #ifndef NEARFAB_H
 #define NEARFAB_H
 #include <stdint.h>
@@ -13,7 +13,17 @@ typedef struct {
     uint32_t image_bytes, buffer_bytes, classes, logit_bytes;
     /* Whether the board loads its weights from flash, and the identity of the right ones. */
     uint8_t has_weights, weights[4];
+    uint8_t has_camera;
 } nearfab_design;
+
+/* What makes an answer sure. nearfab_design.h has it as NEARFAB_RULE. */
+typedef struct {
+    uint32_t channels;
+    uint64_t least_margin;
+    int64_t least_logit, least_structure, most_structure;
+    /* Turns a logit into the exponent of a calibrated softmax. */
+    double scale;
+} nearfab_rule;
 
 typedef struct {
     void *context;
@@ -47,6 +57,7 @@ typedef struct {
     uint16_t send_crc, receive_crc;
     uint32_t started, room, length;
     int64_t *logits;
+    uint8_t camera[7];
 } nearfab;
 
 /* Resets the link, and checks that the board runs `design`, which must outlive `device`. It waits
@@ -62,6 +73,50 @@ nearfab_status nearfab_classify(nearfab *device, const uint8_t *image, int64_t *
 
 /* The class: the first of the largest logits. */
 uint32_t nearfab_best(const nearfab *device, const int64_t *logits);
+
+typedef struct {
+    uint32_t label;
+    /* 0 if the image seems to be none of the classes, or the answer is a close call. */
+    uint8_t sure;
+    double probability;
+} nearfab_answer;
+
+/* What `nearfab predict` says of an image that gave these logits. It does not use the board. */
+nearfab_answer nearfab_judge(const nearfab *device, const nearfab_rule *rule, const uint8_t *image,
+                             const int64_t *logits);
+
+enum { NEARFAB_SENSOR_SETTING_UP, NEARFAB_SENSOR_RUNNING, NEARFAB_SENSOR_MISSING };
+
+typedef struct {
+    uint8_t sensor;
+    /* It changes with each answer, so `label` and `sure` are new when it has. */
+    uint8_t count;
+    uint16_t label;
+    uint8_t sure;
+    /* Frames that came while the core was busy, and frames of the wrong length. Both wrap. */
+    uint16_t dropped;
+    uint8_t broken;
+} nearfab_camera;
+
+/* The latest answer of a design with a camera. nearfab_classify stops the camera, and this lets it
+ * go on. */
+nearfab_status nearfab_poll_camera(nearfab *device, nearfab_camera *camera);
+
+#define NEARFAB_SPI_BLOCK 64
+
+/* Set the first three fields, and leave the others to the driver. */
+typedef struct {
+    void *context;
+    /* Selects the board, replaces each byte with the one received for it, and deselects the board.
+     * Mode 0, with the high bit first. */
+    void (*transfer)(void *context, uint8_t *bytes, uint16_t count);
+    uint32_t (*milliseconds)(void *context);
+    uint8_t outgoing[NEARFAB_SPI_BLOCK], incoming[NEARFAB_SPI_BLOCK];
+    uint8_t queued, received, taken, starved;
+} nearfab_spi;
+
+/* A port for nearfab_open. `spi` must outlive the device. */
+nearfab_port nearfab_spi_port(nearfab_spi *spi, uint32_t timeout_ms);
 
 #ifdef __cplusplus
 }

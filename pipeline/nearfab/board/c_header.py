@@ -1,8 +1,14 @@
 """nearfab_design.h: one design's constants, for the C driver and for the program that uses it."""
 
+import math
+import textwrap
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nearfab.board.protocol import DeviceInfo
+from nearfab.core.certainty import Certainty
 from nearfab.core.preparation import Preparation
 
 _PIXEL = """\
@@ -19,13 +25,22 @@ static inline uint8_t nearfab_pixel(double value, int channel) {
 """
 
 
-def c_header(info: DeviceInfo, classes: Sequence[str], preparation: Preparation) -> str:
+def c_header(
+    info: DeviceInfo, classes: Sequence[str], preparation: Preparation, certainty: Certainty
+) -> str:
     height, width, channels = info.shape
     constants = {"BAUD": info.baud, "HEIGHT": height, "WIDTH": width, "CHANNELS": channels}
     constants |= {"CLASSES": info.classes, "LOGIT_EXPONENT": info.logit_exponent}
+    constants |= {"SPI_HZ": info.spi_hz * (info.host == "spi"), "CAMERA": int(bool(info.camera))}
+    constants["LATENCY_MS"] = math.ceil(info.latency_cycles / info.clock_mhz / 1e3)
     design = [_bytes(info.design), info.image_bytes, info.buffer_bytes]
     design += [info.classes, info.logit_bytes]
-    design += [int(bool(info.weights)), _bytes(info.weights or "00")]
+    design += [int(bool(info.weights)), _bytes(info.weights or "00"), int(bool(info.camera))]
+    margin, *limits = certainty.in_integers(
+        info.logit_exponent, 8 * info.logit_bytes, height * width
+    )
+    rule = [channels, f"{margin}ULL", *(_int64(limit) for limit in limits)]
+    rule.append(2.0**info.logit_exponent / certainty.temperature)
     lows, highs = (map(float, ends) for ends in zip(*preparation.channel_ranges, strict=True))
     return "\n".join(
         [
@@ -34,6 +49,7 @@ def c_header(info: DeviceInfo, classes: Sequence[str], preparation: Preparation)
             '#include "nearfab.h"',
             *(f"#define NEARFAB_{name} ({value}L)" for name, value in constants.items()),
             f"static const nearfab_design NEARFAB_DESIGN = {_braced(design)};",
+            f"static const nearfab_rule NEARFAB_RULE = {_braced(rule)};",
             "static const char *const NEARFAB_CLASS_NAMES[] = {",
             *(f"    {_c_string(name)}," for name in classes),
             "};",
@@ -43,6 +59,27 @@ def c_header(info: DeviceInfo, classes: Sequence[str], preparation: Preparation)
             _PIXEL,
         ]
     )
+
+
+def c_example(image: NDArray[np.uint8], logits: NDArray[np.float64], info: DeviceInfo) -> str:
+    """nearfab_example.h: one test vector."""
+    integers = (_int64(int(math.ldexp(logit, -info.logit_exponent))) for logit in logits)
+    return "\n".join(
+        [
+            "/* A test image, and the logits that the board must give for it. */",
+            "#pragma once",
+            "#include <stdint.h>",
+            "static const uint8_t NEARFAB_EXAMPLE_IMAGE[] = {",
+            *textwrap.wrap(", ".join(map(str, image.ravel().tolist())), 96),
+            "};",
+            f"static const int64_t NEARFAB_EXAMPLE_LOGITS[] = {_braced(integers)};\n",
+        ]
+    )
+
+
+def _int64(value: int) -> str:
+    """The lowest has no literal."""
+    return "INT64_MIN" if value == -(2**63) else f"{value}LL"
 
 
 def _braced(values: Iterable[object]) -> str:
