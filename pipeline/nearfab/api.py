@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Unpack
 
+from nearfab import deployment
 from nearfab.core.errors import BadInput
 from nearfab.inference import Prediction, Target, predictions
 from nearfab.report.result import PAGE, REPORT, Result
@@ -89,6 +90,21 @@ def predict(
     """Classify files, Pillow images or arrays with one of a run's artifacts."""
     with watching(quiet=True):
         return list(predictions(existing(Path(out)), images, on, port))
+
+
+def capture(
+    port: str,
+    label: str,
+    to: PathLike,
+    *,
+    count: int = 50,
+    interval: float = 0.2,
+    out: PathLike = DEFAULT_OUT,
+    quiet: bool = False,
+) -> list[Path]:
+    """Add frames from the camera of the board that runs `out`'s bitstream to `to`/`label`."""
+    with watching(quiet=quiet):
+        return deployment.capture(Path(out), port, label, Path(to), count, interval)
 
 
 def report(out: PathLike = DEFAULT_OUT) -> Result:

@@ -57,7 +57,9 @@ Assignments = Annotated[
     Option("--set", metavar="KEY=VALUE", help="One of `nearfab settings`. Repeatable."),
 ]
 Out = Annotated[Path, Option(metavar="DIR", help="The run folder.")]
-Port = Annotated[str | None, _text("PORT", "A real board's serial port. Default: simulate one.")]
+Port = Annotated[
+    str | None, _text("PORT", "A real board's serial or SPI port. Default: simulate one.")
+]
 Level = Annotated[Literal["rtl", "bitstream"], Option(help="What a simulated board is made from.")]
 
 
@@ -129,13 +131,14 @@ def predict(
     files: Annotated[list[Path], Argument(metavar="FILE...", help="Images, or .npy arrays.")],
     out: Out = DEFAULT_OUT,
     on: Annotated[
-        Literal["frozen", "quantized", "hls", "rtl", "device"] | None,
+        Literal["frozen", "quantized", "hls", "rtl", "device", "camera"] | None,
         Option(help="What computes the answer. Default: quantized, or frozen until there is one."),
     ] = None,
     port: Port = None,
     as_json: Annotated[bool, Option("--json", help="One object a line, with the logits.")] = False,
 ) -> None:
     """Classify images with one of a run's artifacts."""
+    from nearfab.core.certainty import NOT_SURE
     from nearfab.inference import predictions
     from nearfab.runner.result import existing
     from nearfab.terminal import printable, watching
@@ -143,7 +146,8 @@ def predict(
     with watching(sys.stderr):
         found = predictions(existing(out), files, on, port)
     for each in found:
-        print(json.dumps(vars(each)) if as_json else printable(f"{each.file}\t{each.label}").plain)
+        line = f"{each.file}\t{each.label}" + f"\t{NOT_SURE}" * (not each.sure)
+        print(json.dumps(vars(each)) if as_json else printable(line).plain)
 
 
 @app.command(rich_help_panel="Runs")
@@ -261,14 +265,39 @@ def flash(
 
 
 @app.command(rich_help_panel="Boards")
-def simulate(out: Out = DEFAULT_OUT, level: Level = "rtl") -> None:
+def simulate(
+    files: Annotated[
+        list[Path] | None,
+        Argument(metavar="[FILE...]", help="Pictures for its camera. Default: the test images."),
+    ] = None,
+    out: Out = DEFAULT_OUT,
+    level: Level = "rtl",
+) -> None:
     """Serve a simulated board on a pseudo-terminal, until Ctrl-C."""
-    from nearfab.runner.artifacts import bitstream
-    from nearfab.sim.pseudo_terminal import serve
+    from nearfab.deployment import simulated_port
 
-    with serve(*bitstream(out), level) as port, suppress(KeyboardInterrupt):
+    with simulated_port(out, level, files or []) as port, suppress(KeyboardInterrupt):
         print(port, flush=True)
         signal.pause()
+
+
+@app.command(rich_help_panel="Boards")
+def capture(
+    port: Annotated[str, _text("PORT", "The board's port, or that of `nearfab simulate`.")],
+    label: Annotated[str, _text("NAME", "The class of what the camera is looking at.")],
+    to: Annotated[Path, _text("FOLDER", "The dataset. The images go in FOLDER/NAME.")],
+    count: Annotated[int, Option(metavar="N", min=1, help="How many images.")] = 50,
+    interval: Annotated[
+        float, Option(metavar="SECONDS", min=0, max=86400, help="The least time between two.")
+    ] = 0.2,
+    out: Out = DEFAULT_OUT,
+) -> None:
+    """Save what the network sees through the board's camera, to train on."""
+    from nearfab import api
+    from nearfab.terminal import printable
+
+    saved = api.capture(port, label, to, count=count, interval=interval, out=out)
+    print(printable(f"Saved {len(saved):,} images in {saved[0].parent}").plain)
 
 
 @app.command(rich_help_panel="Boards")

@@ -1,23 +1,28 @@
-"""What the last bitstream that passed is used for: a bundle, and pictures from its camera."""
+"""What the last bitstream that passed is used for: a bundle, a simulation, or a camera's frames."""
 
 from __future__ import annotations
 
 import itertools
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nearfab.core import progress
 from nearfab.core.errors import BadInput
-from nearfab.runner.artifacts import board_as_built, classes, deployable, output
+from nearfab.inference import prepared, scenes
+from nearfab.runner.artifacts import bitstream, board_as_built, classes, deployable, output
 from nearfab.runner.deployed import PREPARATION
+from nearfab.runner.folder import DATASET
 from nearfab.runner.options import RememberedOptions
+from nearfab.runner.result import existing
 from nearfab.stages.certainty import certainty_of
 
 if TYPE_CHECKING:
     from nearfab.core.preparation import Pixels
 
+_SHOWN_IMAGES = 1000
 _SEPARATORS = '/\\:*?"<>|'
 
 
@@ -32,12 +37,30 @@ def bundle(out: Path, destination: Path) -> Path:
     return write_bundle(folder.root, board, preparation, *meaning, destination)
 
 
+def simulated_port(out: Path, level: str, files: list[Path]) -> AbstractContextManager[str]:
+    from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
+    from nearfab.core.preparation import Preparation
+    from nearfab.data import LoadedDataset
+    from nearfab.sim.pseudo_terminal import serve
+
+    folder, board = bitstream(out)
+    pictures: list[Pixels] = []
+    if files:
+        preparation = Preparation.load(folder.parent / PREPARATION)
+        pictures = scenes(*prepared(files, preparation), preparation)
+    elif DeviceInfo.load(folder / DEVICE_FILE).camera and existing(out).maker(DATASET):
+        pictures = list(LoadedDataset.load(out / DATASET).test.images[:_SHOWN_IMAGES])
+    return serve(folder, board, level, pictures)
+
+
 def capture(out: Path, port: str, label: str, to: Path, count: int, interval: float) -> list[Path]:
     """Adds `count` of the camera's frames to the folder `to`/`label`, `interval` seconds apart."""
     from nearfab.board.driver import Device
     from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 
     _require_folder_name(label)
+    if any(path.exists() and not path.is_dir() for path in (to, to / label)):
+        raise BadInput(f"{to / label} cannot be a folder: a file is in the way.")
     run, saved = deployable(out), []
     device_file = output(run, "bitstream") / DEVICE_FILE
     if not DeviceInfo.load(device_file).camera:
@@ -45,7 +68,7 @@ def capture(out: Path, port: str, label: str, to: Path, count: int, interval: fl
             f"The bitstream in {out} has no camera. Build one with --set device.camera=NAME, and "
             "flash it. Any model with the input size that you want will do."
         )
-    timeout = RememberedOptions.of(run).parse().device.timeout_seconds
+    timeout = RememberedOptions.of(existing(out)).parse().device.timeout_seconds
     with (
         Device.open(port, device_file, timeout) as device,
         progress.task(f"Capturing {label}", count) as advance,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
     from nearfab.core.dataset import Images
-    from nearfab.core.preparation import Preparation
+    from nearfab.core.preparation import Pixels, Preparation
 
     Sample = str | os.PathLike[str] | Image | ArrayLike
     Samples = Sample | Iterable[Sample]
@@ -67,11 +67,18 @@ def predictions(
         if reason := record.figures.get("vitis_left_out"):
             raise BadInput(reason)
     path = output(folder, _OUTPUTS[on])
-    files, pixels = prepared(images, Preparation.load(folder.root / PREPARATION))
+    preparation = Preparation.load(folder.root / PREPARATION)
+    files, pixels = prepared(images, preparation)
     if not files:
         return []
     with tempfile.TemporaryFile() as noise, output_to(noise):
-        logits = _logits(on, path, pixels, folder, port)
+        if on == "camera":
+            from nearfab.sim.camera import through_camera
+
+            seen = through_camera(path, board_as_built(folder), scenes(files, pixels, preparation))
+            pixels, logits = seen.frames, seen.logits
+        else:
+            logits = _logits(on, path, pixels, folder, port)
         answers = certainty_of(folder).answers(pixels, logits)
     names = classes(folder)
     return [
@@ -112,6 +119,19 @@ def prepared(samples: Any, preparation: Preparation) -> tuple[list[str | None], 
     if problems:
         raise BadInput("\n".join(problems))
     return files, np.array(pixels)
+
+
+def scenes(files: list[str | None], pixels: Images, preparation: Preparation) -> list[Pixels]:
+    """What a simulated sensor is shown: a picture file keeps all the detail that it could see."""
+    from nearfab.core.camera import SENSORS
+
+    height, width, channels = preparation.shape
+    zoom = -(-max(sensor.columns for sensor in SENSORS.values()) // max(height, width))
+    detailed = replace(preparation, shape=(zoom * height, zoom * width, channels))
+    return [
+        detailed.file(file) if file and not file.lower().endswith(".npy") else small
+        for file, small in zip(files, pixels, strict=True)
+    ]
 
 
 def _is_nested_list(samples: list[Any]) -> bool:

@@ -19,3 +19,17 @@ int host_classify(const uint8_t *image, int64_t *logits) {
 }
 
 int host_best(const int64_t *logits) { return nearfab_best(&device, logits); }
+
+int host_judge(const uint8_t *image, const int64_t *logits, double *probability) {
+    nearfab_answer answer = nearfab_judge(&device, &NEARFAB_RULE, image, logits);
+    *probability = answer.probability;
+    return (int)answer.label * 2 + answer.sure;
+}
+
+int host_open_spi(void (*transfer)(void *, uint8_t *, uint16_t), uint32_t (*clock)(void *),
+                  uint32_t timeout_ms) {
+    static nearfab_spi spi;
+    spi.transfer = transfer;
+    spi.milliseconds = clock;
+    return nearfab_open(&device, &NEARFAB_DESIGN, nearfab_spi_port(&spi, timeout_ms));
+}

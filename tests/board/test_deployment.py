@@ -23,8 +23,10 @@ from nearfab.core.preparation import Preparation
 from nearfab.sim.board import SimulatedBoard
 from nearfab.sim.pseudo_terminal import serve
 from nearfab.sim.test_bench import write_test_bench
+from tests.board.arduino import Sketch
 from tests.hardware.fake_core import PLAIN, SLOW, SMALL_BUFFER
 from tests.hardware.faults import KINDS, FaultyLine
+from tests.hardware.frames import mixed_frames
 
 BOARD = load_board("icebreaker")
 CLASSES = ['"; */ ??/', "caf\u00e9 1\n", "back\\slash", "d", "e"]
@@ -77,7 +79,8 @@ def test_a_bundle_runs_on_a_small_host_through_a_serial_port(bundle_of):
         assert tested.returncode == 0 and "All 3 test images" in tested.stderr, tested.stderr
         answer, logits = classify("numpy serial PIL", "--json", "a.png"), PLAIN.logits(image)[0]
         expected = {"file": "a.png", "label": CLASSES[logits.argmax()], "logits": list(logits)}
-        assert json.loads(answer.stdout) == expected
+        _, (probability,), (sure,) = RULE.answers(image, logits[None])
+        assert json.loads(answer.stdout) == expected | {"probability": probability, "sure": sure}
         np.savez(bundle / "vectors.npz", images=image, logits=[logits + 1])
         assert classify("numpy serial", "--self-test").returncode == 1
 
@@ -99,7 +102,7 @@ def test_the_c_header_makes_the_same_pixels_as_training(design_of, tmp_path):
     preparation = Preparation(shape=(1, 1, 3), ranges=((-1.1, 3e-7), (0, 510), (20, 21)), clip=True)
     info = DeviceInfo.load(design_of(PLAIN).folder / DEVICE_FILE)
     wrapper = "int pixel(double value, int channel) { return nearfab_pixel(value, channel); }"
-    (tmp_path / "a.c").write_text(c_header(info, CLASSES, preparation) + wrapper)
+    (tmp_path / "a.c").write_text(c_header(info, CLASSES, preparation, RULE) + wrapper)
     command = ["cc", "-shared", "-fPIC", f"-I{HW / 'c'}", "a.c", "-o", "a.so"]
     subprocess.run(command, cwd=tmp_path, check=True)
     pixel = ctypes.CDLL(tmp_path / "a.so").pixel
@@ -148,6 +151,35 @@ class CDriver:
     def _read(self, _):
         self._received = self._received or list(self._pipe.read())
         return self._received.pop(0) if self._received else -1
+
+
+def test_the_c_driver_judges_as_predict_does(bundle_of):
+    run, bundle = bundle_of(SLOW, *SMALL_BUFFER)
+    board = SimulatedBoard.from_verilog(run / "bitstream")
+    board.poll_seconds = 2e-6
+    driver = CDriver(bundle, board, timeout_ms=1)
+    assert driver.open() == OK
+    images = mixed_frames(300, SLOW.shape)
+    integers = np.random.default_rng(0).integers(-5, 4, (300, SLOW.classes)) * 4000
+    integers[::2, 0] += 1
+    expected, probability = RULE.answers(images, integers / 8), ctypes.c_double()
+    for image, row, label, chance, sure in zip(images, integers, *expected, strict=True):
+        found = driver.library.host_judge(image.tobytes(), row.tobytes(), ctypes.byref(probability))
+        assert divmod(found, 2) == (label, sure)
+        assert probability.value == pytest.approx(chance, abs=1e-6)
+    assert 30 < expected.sure.sum() < 270
+
+
+@pytest.mark.needs("c++")
+@pytest.mark.parametrize("host", ["uart", "spi"])
+def test_the_arduino_sketch_checks_the_board_and_answers(bundle_of, host):
+    run, bundle = bundle_of(PLAIN, "icebreaker", 256, host)
+    assert ("spi_sck" in (bundle / "README.md").read_text()) == (host == "spi")
+    sketch = Sketch(bundle, SimulatedBoard.from_verilog(run / "bitstream"))
+    images = PLAIN.images(1)
+    (label,), _, (sure,) = RULE.answers(images, PLAIN.logits(images))
+    answer = CLASSES[label] if sure else "not sure"
+    assert sketch.run(loops=2) == f"The test image got the right logits.\n{answer}\n{answer}\n"
 
 
 @pytest.mark.parametrize(("core", "faults"), [(PLAIN, 90), (SLOW, 9)], ids=["plain", "slow"])

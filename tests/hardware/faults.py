@@ -13,6 +13,7 @@ class FaultyLine:
 
     def __init__(self, board):
         self.board, self.now, self.close = board, board.now, board.close
+        self._pipe = board.host_pipe()
         self.struck = True
         self._mute_until = 0
 
@@ -22,10 +23,10 @@ class FaultyLine:
         self._ahead = rng.randrange(outbound_bytes if self._outbound else inbound_bytes)
 
     def write(self, data):
-        self.board.write(self._through(data, outbound=True))
+        self._pipe.write(self._through(data, outbound=True))
 
     def read(self):
-        return self._through(self.board.read(), outbound=False)
+        return self._through(self._pipe.read(), outbound=False)
 
     def _through(self, data, outbound):
         if self.now() < self._mute_until:

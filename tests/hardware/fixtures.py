@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 
 from nearfab.core.board import load_board
+from nearfab.core.settings.device import DeviceSettings
 from nearfab.shell.design import write_design
 from nearfab.sim.board import SimulatedBoard
 
@@ -13,14 +14,18 @@ def design_of(tmp_path_factory):
     """The sources of a board design around a stand-in core."""
 
     @cache
-    def write(core, board="icebreaker", buffer_bytes=None):
+    def write(core, board="icebreaker", buffer_bytes=None, host="uart"):
         folder, board = tmp_path_factory.mktemp("design"), load_board(board)
         link = board.link.model_copy(
             update={"buffer_bytes": buffer_bytes or board.link.buffer_bytes}
         )
         board = board.model_copy(update={"link": link})
         return write_design(
-            core.write(folder / "rtl"), board, folder / "bitstream", None, core.latency
+            core.write(folder / "rtl"),
+            board,
+            folder / "bitstream",
+            DeviceSettings(host=host),
+            core.latency,
         )
 
     return write

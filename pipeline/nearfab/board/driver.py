@@ -26,7 +26,8 @@ T = TypeVar("T")
 _SILENCES_PER_TIMEOUT = 8
 # A flash that is full of weights takes under 10 s at the slowest clock.
 _LOADING_SECONDS = 20
-# A sensor's set-up and a wait for two of its frames both fit in this many timeouts.
+# A sensor's set-up, and the wait for a whole frame. A simulated one needs the timeouts besides.
+_CAMERA_SECONDS = 2
 _CAMERA_TIMEOUTS = 5
 _BROKEN_FIELDS_IN_A_ROW = 3
 _REWRITE = "Write this design's weights.bin to the flash, as `nearfab flash` does."
@@ -217,7 +218,7 @@ class Device:
         return status
 
     def _camera_patience(self) -> float:
-        return _CAMERA_TIMEOUTS * self.timeout + self._patience()
+        return _CAMERA_SECONDS + _CAMERA_TIMEOUTS * self.timeout + self._patience()
 
     def _start(self, control: Packet, patience: float) -> Session | None:
         """None while the board is loading its weights."""

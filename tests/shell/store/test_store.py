@@ -12,6 +12,7 @@ from nearfab.board.c_header import c_header
 from nearfab.board.driver import BadWeights, Device, WrongDesign
 from nearfab.board.protocol import DEVICE_FILE, DeviceInfo, Kind, Packet, Weights
 from nearfab.core.board import load_board
+from nearfab.core.certainty import Certainty
 from nearfab.core.errors import BadInput, DoesNotFit, GateFailed
 from nearfab.core.files import HW
 from nearfab.core.preparation import Preparation
@@ -225,7 +226,7 @@ def test_the_c_driver_waits_for_the_weights_and_names_bad_ones(written, board_of
     design, (missing, foreign, damaged) = written(FROM_FLASH), range(5, 8)
     good, board = (design.folder / WEIGHTS_FILE).read_bytes(), switched_on(design)
     shutil.copytree(HW / "c", tmp_path / "c")
-    header = c_header(board.info, "ab", Preparation(shape=board.info.shape))
+    header = c_header(board.info, "ab", Preparation(shape=board.info.shape), Certainty())
     (tmp_path / "c" / "nearfab_design.h").write_text(header)
     board.poll_seconds = 2e-6
     driver, pixel = CDriver(tmp_path, board, timeout_ms=2), FROM_FLASH.images(1)

@@ -72,12 +72,6 @@ class AnswerSpec:
         sizes = b"%d %d %d " % (self.class_bits, self.class_pins, len(self.table))
         return sizes + self.table * (not self.loads_table)
 
-    @property
-    def lines(self) -> list[str]:
-        """What the device prints for each class."""
-        lines = self.table[self.word_bits :].split(LINE_END)[1:-1]
-        return [line.decode() for line in lines]
-
 
 def word_bits(logit_bits: int, pixels: int) -> int:
     """Holds a logit, and the structure of any frame."""
