@@ -230,6 +230,20 @@ def test_a_truncated_file_is_refused(suffix, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_declared_sizes_are_bounded_before_keras_allocates_them(library, tmp_path):
+    import h5py
+
+    path = tmp_path / "model.h5"
+    library.Sequential([library.Input((4,)), library.layers.Dense(7)]).save(str(path))
+    with h5py.File(path, "r+") as file:
+        text = file.attrs["model_config"]
+        file.attrs["model_config"] = text.replace('"units": 7', f'"units": {10**11}')
+    with pytest.raises(BadInput, match=r"declares over .* weights"):
+        load_keras(path)
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_a_model_that_keras_quantized_is_refused(tmp_path):
     model = chain((4, 4, 1), L.Flatten(), L.Dense(2, name="small"))
     model.quantize("int8")

@@ -4,12 +4,19 @@ The file's description of its layers is checked first, before TensorFlow is even
 then builds only what passed: known layers, less everything that serves training alone.
 """
 
+import importlib
+import inspect
 import json
+import math
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from nearfab.core.errors import BadInput
+from nearfab.core.onnx.importer import check_node_count, naming
+from nearfab.core.onnx.tracer import MAX_TOTAL_VALUES
 from nearfab.nn.freeze import CONTAINERS
 from nearfab.nn.freeze.rules import RULES, operation_kind, unsupported
 
@@ -18,6 +25,8 @@ _PLAIN_DATA = ("__keras_tensor__", "__tuple__", "__numpy__", "__tensor__", "Tens
 _PRUNING = ("PruneLowMagnitude", "ConstantSparsity", "PolynomialDecay")
 """tfmot's wrapper and its schedules, in a model that was saved without `strip_pruning`."""
 _MAX_DESCRIPTION_BYTES = 1 << 26
+_MOST_WEIGHTS_A_BYTE = 32
+"""Far more than a file of pruned weights holds after it was zipped again."""
 _FUNCTION_MODULES = ("builtins", "keras.activations")
 _LAYER_MODULES = (
     "keras",
@@ -36,28 +45,74 @@ _LAYER_MODULES = (
 def load_keras(path: Path) -> Any:
     """The model in float32, built by the generation of Keras that saved it."""
     version, config = _description(path)
+    with naming(path):
+        check_node_count(_layer_count(config))
     import nearfab.nn.layers  # noqa: F401  (registers ResponseNorm)
 
+    library = importlib.import_module("tf_keras" if version.startswith("2.") else "keras")
+    most = min(path.stat().st_size * _MOST_WEIGHTS_A_BYTE, MAX_TOTAL_VALUES)
     try:
-        if f'"{_PRUNING[0]}"' in json.dumps(config):
-            return _without_pruning(config, path)
-        if version.startswith("2."):
-            import tf_keras
-
-            model = tf_keras.models.model_from_json(json.dumps(config))
-        elif zipfile.is_zipfile(path):
-            from keras.saving import deserialize_keras_object
-
-            model = deserialize_keras_object(config, safe_mode=True)
-        else:
-            from keras.src.legacy.saving.saving_utils import model_from_config
-
-            model = model_from_config(config)
-        model.load_weights(str(path))
-        _ = model.inputs
+        with _weight_limit(library.layers.Layer, most):
+            return _built(version, config, path)
     except Exception as error:  # Keras raises every kind on a damaged file.
         raise _unreadable(path, error) from None
+
+
+def _built(version: str, config: dict[str, Any], path: Path) -> Any:
+    if f'"{_PRUNING[0]}"' in json.dumps(config):
+        return _without_pruning(config, path)
+    if version.startswith("2."):
+        import tf_keras
+
+        model = tf_keras.models.model_from_json(json.dumps(config))
+    elif zipfile.is_zipfile(path):
+        from keras.saving import deserialize_keras_object
+
+        model = deserialize_keras_object(config, safe_mode=True)
+    else:
+        from keras.src.legacy.saving.saving_utils import model_from_config
+
+        model = model_from_config(config)
+    model.load_weights(str(path))
+    _ = model.inputs
     return model
+
+
+def _layer_count(item: Any) -> int:
+    if isinstance(item, list):
+        return sum(map(_layer_count, item))
+    if not isinstance(item, dict):
+        return 0
+    is_layer = isinstance(item.get("config"), dict) and "name" in item["config"]
+    return is_layer + _layer_count(list(item.values()))
+
+
+@contextmanager
+def _weight_limit(layer_class: Any, most: int) -> Iterator[None]:
+    """Keras fills every weight that a file declares before it looks at those that it holds.
+
+    Their shapes follow from the whole graph, and Keras has no hook for them but this method.
+    """
+    add_weight, count = layer_class.add_weight, 0
+    signature = inspect.signature(add_weight)
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        nonlocal count
+        shape = signature.bind(*args, **kwargs).arguments.get("shape")
+        count += math.prod(map(int, () if shape is None else shape))
+        if count > most:
+            raise MemoryError
+        return add_weight(*args, **kwargs)
+
+    layer_class.add_weight = counted
+    try:
+        yield
+    except Exception:
+        if count > most:  # Keras may have wrapped the error in another.
+            raise ValueError(f"it declares over {most:,} weights, more than it can hold") from None
+        raise
+    finally:
+        layer_class.add_weight = add_weight
 
 
 def _without_pruning(config: dict[str, Any], path: Path) -> Any:

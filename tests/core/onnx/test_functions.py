@@ -76,6 +76,7 @@ def test_a_hard_sigmoid_gate_needs_no_layer_of_its_own(gate):
         ("e = Conv (c, u) f = Min (c, e, one)", 4),
         ("e = Conv (c, lone) s = Sigmoid (e) f = Mul (s, c)", 4),
         ("f = LRN <size=3, alpha=0.7, bias=2.0> (c)", 4),
+        ("m = GlobalMaxPool (c) s = Shape (c) e = Expand (m, s) f = Mul (e, c)", 4),
         ("f = PRelu (c, slopes)", 4),
         ("p = Pad (c, pads) f = Sigmoid (p)", 4),
         ("p = Pad (c, pads) f = AveragePool <kernel_shape=[3,3], pads=[1,1,1,1]> (p)", 4),

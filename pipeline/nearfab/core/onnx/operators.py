@@ -276,7 +276,7 @@ def _softmax(call: Call) -> View:
     index = call.data.index
     if index.shape[call.attributes.get("axis", np.argmax(index.shape))] != index.size:
         raise Unsupported("is not over all of the logits: flatten them first")
-    return replace(call.data, ranked=True)
+    return replace(call.data, ranked=True, ahead_of_sigmoid=None)
 
 
 def _cast(call: Call) -> View:

@@ -37,12 +37,12 @@ _DOMAINS = (
 )
 _MOVES = {
     *("Flatten", "Gather", "GatherND", "Pad", "Reshape", "Slice", "Squeeze", "Transpose"),
-    "Unsqueeze",
+    *("Expand", "Unsqueeze"),
 }
 """Operators that only move values around. They run on a View's index as they would on data."""
 _ON_CONSTANTS = _MOVES | {
     *("Abs", "Add", "Cast", "CastLike", "Ceil", "Clip", "Concat", "Constant", "ConstantOfShape"),
-    *("Div", "Equal", "Expand", "Floor", "Identity", "Max", "Min", "Mod", "Mul", "Neg", "Pow"),
+    *("Div", "Equal", "Floor", "Identity", "Max", "Min", "Mod", "Mul", "Neg", "Pow"),
     *("Reciprocal", "ReduceProd", "Round", "Shape", "Size", "Sqrt", "Sub", "Where"),
 }
 _BROADCASTS = ("Add", "Div", "Equal", "Max", "Min", "Mod", "Mul", "Pow", "Sub", "Where")

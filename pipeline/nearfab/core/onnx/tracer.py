@@ -39,7 +39,7 @@ from nearfab.core.onnx.fold import affine, is_affine
 from nearfab.core.response_norm import response_norm
 
 MAX_MAP_VALUES = 1 << 24
-_MAX_TOTAL_VALUES = 1 << 29
+MAX_TOTAL_VALUES = 1 << 29
 _NAME_LENGTH = 48
 _SCRAMBLED = (
     "reads a map that was cropped, reshaped or reordered on its way: only zero padding and "
@@ -259,6 +259,8 @@ class Tracer:
 
     def apply(self, view: View, function: Formula) -> View:
         """The same function of each value."""
+        if view.scaling is not None and view.index.size == view.index.shape[-1]:
+            view = self._as_vector(view)
         if function(np.zeros(1))[0] != 0:
             view = self.with_padding(view)
         result = self._table(view, function)
@@ -311,7 +313,8 @@ class Tracer:
 
     def multiply(self, first: View, second: View) -> View:
         """Either may be broadcast: one value for each channel, or one for each pixel."""
-        first, second = sorted(map(self.with_padding, (first, second)), key=lambda v: -v.index.size)
+        views = map(self.with_padding, (first, second))
+        first, second = sorted(views, key=lambda view: -math.prod(self._shapes[view.layer]))
         self._named(second)
         shape, other = self._shapes[first.layer], self._shapes[second.layer]
         refuse_huge(math.prod(np.broadcast_shapes(first.index.shape, second.index.shape)))
@@ -395,9 +398,9 @@ class Tracer:
         shape = layer.output_shape([self._shapes[name] for name in layer.inputs])
         self._shapes[layer.name] = _limited(shape)
         self._values += math.prod(shape) + (layer.weights.size if isinstance(layer, Conv) else 0)
-        if self._values > _MAX_TOTAL_VALUES:
+        if self._values > MAX_TOTAL_VALUES:
             raise Unsupported(
-                f"takes the maps and weights past the limit of {_MAX_TOTAL_VALUES:,} values in all"
+                f"takes the maps and weights past the limit of {MAX_TOTAL_VALUES:,} values in all"
             )
         self.layers.append(layer)
         if is_affine(layer) and layer.inputs[0] in self._scaled_pixels:
