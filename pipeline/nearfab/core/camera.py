@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from nearfab.core.chip import Chip
 from nearfab.core.errors import BadInput
 from nearfab.core.preparation import Pixels, Shape, describe, with_channels
 
@@ -21,6 +22,11 @@ Fit = Literal["stretch", "crop", "pad"]
 
 BASE_MHZ = 48
 """At this clock, or a multiple of it, both sensors run at their full rate."""
+
+
+def speed_of(chip: Chip) -> int:
+    """The multiple of BASE_MHZ that a design with a camera runs at, at most."""
+    return max(round(chip.clock_mhz / BASE_MHZ), 1)
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,14 @@ class Sensor:
     @property
     def frame_cycles(self) -> int:
         return self.line_cycles * self.frame_lines
+
+    def core_rate_for(self, answers_per_second: float) -> float:
+        """What a core must manage alone. It may start only once a frame is in, and must be done
+        before the next one that is to be answered begins."""
+        frames = int(BASE_MHZ * 1e6 / self.frame_cycles / answers_per_second)
+        if not frames:
+            return answers_per_second
+        return BASE_MHZ * 1e6 / (frames * self.frame_cycles - self.rows * self.line_cycles)
 
 
 SENSORS = {
@@ -144,6 +158,12 @@ class View:
     def channels(self) -> int:
         """Those that the sensor sends. Grey is repeated for a network that takes colour."""
         return self.shape[2] if self.sensor.has_colour else 1
+
+    @property
+    def scan_cycles(self) -> int:
+        """How long the pixels of one frame take to arrive."""
+        rows = self.axes[0]
+        return (rows.seen + rows.padding) * self.sensor.line_cycles
 
     @cached_property
     def axes(self) -> tuple[Axis, Axis]:

@@ -82,15 +82,20 @@ def equipped(board: Board, peripherals: Peripherals) -> Board:
 
 def suited_to_camera(settings: Settings, is_imported: bool) -> Settings:
     """Unless told otherwise, training sees pictures as the camera will: in their proportions, and
-    in grey if the sensor is."""
+    in grey if the sensor is. A frame rate is that of the answers."""
     if not settings.device.camera:
         return settings
+    from nearfab.core.camera import SENSORS
+
+    sensor, firmware = SENSORS[settings.device.camera], settings.firmware
+    if rate := firmware.frames_per_second:
+        firmware = firmware.model_copy(update={"frames_per_second": sensor.core_rate_for(rate)})
     defaults: dict[str, object] = {"fit": "crop"}
-    if settings.device.camera == "hm01b0" and not is_imported:
+    if not (sensor.has_colour or is_imported):
         defaults["channels"] = 1
     data = settings.data
     unset = {name: value for name, value in defaults.items() if name not in data.model_fields_set}
-    return settings.model_copy(update={"data": data.model_copy(update=unset)})
+    return settings.model_copy(update={"data": data.model_copy(update=unset), "firmware": firmware})
 
 
 def connected(board: Board, peripherals: Peripherals, classes: int) -> Board:

@@ -12,11 +12,11 @@ from nearfab.core import progress
 from nearfab.core.board import Board
 from nearfab.core.camera import Fit
 from nearfab.core.errors import BadInput, GateFailed
-from nearfab.core.ports import CORE_VERILOG, SELF_TEST, VECTORS
+from nearfab.core.ports import LINK_VERILOG, SELF_TEST, VECTORS
 from nearfab.core.settings.device import DeviceSettings
 from nearfab.shell import baud
 from nearfab.shell.answer.table import Meaning
-from nearfab.shell.design import SOURCES, Design, write_design, write_verilog
+from nearfab.shell.design import SOURCES, Design, write_design, write_program, write_verilog
 from nearfab.sim import gate_level
 from nearfab.sim.connect import simulate
 from nearfab.sim.vectors import check_vectors
@@ -86,10 +86,9 @@ def _check_netlist(request: _Request) -> None:
         return gate_level.check_netlist(folder, board, request.rtl / VECTORS)
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(test, Path(scratch, SELF_TEST))
-        for name in (CORE_VERILOG, NETLIST):
+        for name in (LINK_VERILOG, NETLIST):
             shutil.copyfile(folder / name, copy / name)
-        fit = camera.view.fit if (camera := request.design.camera) else "crop"
-        write_design(copy, board, copy, request.settings, _SELF_TEST_CYCLES, fit=fit)
+        write_program(request.design, copy, _SELF_TEST_CYCLES)
         gate_level.check_netlist(copy, board, copy / VECTORS)
 
 

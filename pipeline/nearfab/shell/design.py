@@ -154,6 +154,16 @@ def write_design(
     return design
 
 
+def write_program(design: Design, rtl: Path, latency_cycles: int) -> None:
+    """Gives `rtl`, which holds another program for the design's engine, what a simulation needs."""
+    assert design.store
+    spec = replace(design.spec, ports=CorePorts.model_validate_json(_compiled(rtl, CORE_PORTS)))
+    weights = _weights(rtl, spec, design.store)
+    (rtl / WEIGHTS_FILE).write_bytes(weights)
+    other = replace(design, folder=rtl, spec=spec, weights=image.identity(weights))
+    replace(other, latency_cycles=latency_cycles).save_info(design.planned)
+
+
 def _compiled(rtl: Path, name: str) -> bytes:
     try:
         return (rtl / name).read_bytes()

@@ -18,7 +18,6 @@ from nearfab.core.preparation import Pixels
 from nearfab.sim.board import Answer, SimulatedBoard
 from nearfab.sim.memories import Memories
 from nearfab.sim.sensor import SentFrame
-from nearfab.toolchain.loader import WEIGHTS_FILE
 
 _RESET, _PIXEL, _LOGIT = range(3)
 """The kinds of event in hw/sim/link.cpp."""
@@ -104,11 +103,26 @@ class Watched:
         return (len(self.answers) - 1) / (self.answers[-1].seconds - self.answers[0].seconds)
 
 
-def watch(simulated: SimulatedBoard, pictures: Sequence[Pixels], weights_bytes: int = 0) -> Watched:
+def _patience(simulated: SimulatedBoard) -> float:
+    """The longest that an answer can take, from power-on."""
+    info, weights = simulated.info, simulated.memories.weights_bytes if simulated.memories else 0
+    busy_cycles = 2 * info.latency_cycles + 8 * weights / _SLOWEST_LOAD_BITS_PER_CYCLE
+    return _PATIENCE_SECONDS + busy_cycles / info.clock_mhz / 1e6
+
+
+def first_answer(simulated: SimulatedBoard, picture: Pixels) -> Answer:
+    """Of a board that has just been switched on, at any level of simulation."""
+    simulated.sensor.show([picture])
+    while not (answers := simulated.answers()):
+        if simulated.now() > _patience(simulated):
+            raise GateFailed(f"The simulated {simulated.info.camera}'s frames get no answer.")
+        simulated.wait(simulated.poll_seconds)
+    return answers[0]
+
+
+def watch(simulated: SimulatedBoard, pictures: Sequence[Pixels]) -> Watched:
     """Each picture, of any size, stays before the sensor until the core has taken a frame of it."""
     watcher, info = Watcher(simulated), simulated.info
-    busy_cycles = 2 * info.latency_cycles + 8 * weights_bytes / _SLOWEST_LOAD_BITS_PER_CYCLE
-    patience = _PATIENCE_SECONDS + busy_cycles / info.clock_mhz / 1e6
     numbers, heard = simulated.sensor.show(pictures, patient=True), simulated.now()
     found: dict[int, Seen] = {}
     with progress.task("Simulating the camera", len(numbers)) as advance:
@@ -117,7 +131,7 @@ def watch(simulated: SimulatedBoard, pictures: Sequence[Pixels], weights_bytes: 
                 if seen.sent.scene in numbers and seen.sent.scene not in found:
                     found[seen.sent.scene], heard = seen, simulated.now()
                     advance()
-            if simulated.now() > heard + patience:
+            if simulated.now() > heard + _patience(simulated):
                 raise GateFailed(
                     f"Of {len(numbers)} pictures before the simulated {info.camera}, "
                     f"{len(found)} got an answer, in {len(watcher.sent)} of its frames."
@@ -128,9 +142,7 @@ def watch(simulated: SimulatedBoard, pictures: Sequence[Pixels], weights_bytes: 
 
 def through_camera(folder: Path, board: Board, pictures: Sequence[Pixels]) -> Watched:
     """`folder` is a run's bitstream folder. Pictures are height x width x channels, of any size."""
-    memories = Memories.for_design(folder, board)
-    simulated = SimulatedBoard.from_verilog(folder, memories)
+    simulated = SimulatedBoard.from_verilog(folder, Memories.for_design(folder, board))
     if not simulated.info.camera:
         raise BadInput("This design has no camera. Build it with --set device.camera=ov7670.")
-    weights = (folder / WEIGHTS_FILE).stat().st_size if memories else 0
-    return watch(simulated, pictures, weights)
+    return watch(simulated, pictures)

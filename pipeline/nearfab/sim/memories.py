@@ -86,6 +86,7 @@ class Memories:
 
     def write_weights(self, weights: bytes) -> None:
         """As a programmer does. The rest of the flash is erased."""
+        self.weights_bytes = len(weights)
         data = (c_char_p(weights), c_size_t(len(weights)))
         self._library.flash_write(self._handle, c_uint32(self._offset), *data)
 

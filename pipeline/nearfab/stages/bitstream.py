@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
 from nearfab.core.errors import BadInput, GateFailed
-from nearfab.core.peripherals import pin_groups
+from nearfab.core.peripherals import WIRING_FILE, pin_groups
 from nearfab.runner.artifacts import classes
 from nearfab.runner.run import Run
 from nearfab.runner.stage import Job, Replan, Stage
+from nearfab.stages import camera_gates
 from nearfab.stages.certainty import certainty_of, recorded_rule
 
 if TYPE_CHECKING:
@@ -84,6 +86,8 @@ def _check(run: Run) -> None:
         raise BadInput(f"nearfab did not make {project}. Move it, or choose another --out.")
     baud.timings(family_of(run.board), run.settings.device)
     _chosen_tools(run)
+    if pin_groups(run.settings.device):
+        camera_gates.check_peripherals(run)
 
 
 def _build(job: Job) -> None:
@@ -95,6 +99,8 @@ def _build(job: Job) -> None:
         return _build_hls(job)
     compiled, rate = _compiled(run), run.settings.firmware.frames_per_second
     interval = compiled["interval_cycles"]
+    if run.settings.device.camera:
+        camera_gates.check_pace(run, compiled)
     if folder := _vendor_project(run):
         # The project must outlive the stop that comes when the vendor's tools are missing.
         folder.mkdir(exist_ok=True)
@@ -131,6 +137,8 @@ def _build(job: Job) -> None:
         "critical_path": built.critical_path,
         "notes": built.notes,
     }
+    if (folder / WIRING_FILE).exists():
+        job.detail["wiring"] = json.loads((folder / WIRING_FILE).read_bytes())
     job.summary = (
         f"{built.clock_mhz:.4g} MHz; {built.luts:,} LUTs ({built.luts / run.board.chip.luts:.0%}), "
         f"{built.dsps} DSPs, {built.brams} RAMs"
@@ -171,6 +179,8 @@ def _gate(job: Job) -> None:
             f"{firmware['frames_per_second']:,.0f} frames/s, not {wanted:,.0f}.",
             clock_mhz=min(info.clock_mhz, job.run.board.chip.clock_mhz) * _CLOCK_MARGIN,
         )
+    if job.run.settings.device.camera:
+        camera_gates.judge_accuracy(job)
 
 
 def _distributions() -> tuple[str, ...]:
@@ -192,6 +202,7 @@ STAGE = Stage(
     ],
     build=_build,
     gate=_gate,
+    gate_settings=("device.max_camera_loss",),
     check=_check,
     deploys=("bitstream", "rtl"),
     tools=_distributions,

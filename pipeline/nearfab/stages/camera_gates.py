@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Any
 
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.core.peripherals import connected
 from nearfab.runner.run import Run
 from nearfab.runner.stage import Job
+from nearfab.stages.certainty import certainty_of
 
 if TYPE_CHECKING:
+    from nearfab.board.driver import Device
     from nearfab.board.protocol import DeviceInfo
     from nearfab.core.camera import View
     from nearfab.core.network import Network
@@ -34,6 +37,20 @@ def check_peripherals(run: Run) -> None:
     connected(run.board, run.settings.device, len(run.dataset.classes))
     if run.settings.device.camera:
         view_of(run)
+
+
+def check_pace(run: Run, compiled: dict[str, Any]) -> None:
+    """A streaming core works on a frame as it arrives, and there is no buffer to slow that down."""
+    from nearfab.core.camera import speed_of
+
+    cycles = view_of(run).scan_cycles * speed_of(run.board.chip)
+    if compiled.get("style") != "shared" and compiled["interval_cycles"] > cycles:
+        needed = math.ceil(run.board.chip.clock_mhz * 1e6 / cycles)
+        raise GateFailed(
+            f"The streaming core takes {compiled['interval_cycles']:,} cycles for a frame that "
+            f"the camera sends in {cycles:,}. Use firmware.style = shared, or a core of at least "
+            f"{needed} frames/s."
+        )
 
 
 def _network(run: Run) -> Network:
@@ -67,8 +84,38 @@ def judge_accuracy(job: Job) -> None:
         )
 
 
-def judge_simulated(job: Job, info: DeviceInfo) -> str:
-    """Test images before the sensor's model, and the answers at the pins. Returns a summary."""
+def judge_device(job: Job, device: Device) -> str:
+    """Returns a few words for the summary. Raises DeviceError if the sensor sends nothing."""
+    if job.run.port:
+        status = device.camera_answer()
+        job.sections["device"]["camera"] = {"dropped": status.dropped, "broken": status.broken}
+        return f"the {device.info.camera} sends whole frames"
+    summary = _judge_verilog(job, device.info)
+    if job.run.level == "bitstream":
+        _judge_circuit(job)
+    return summary
+
+
+def _judge_circuit(job: Job) -> None:
+    """At gate level only the pins can be seen."""
+    from nearfab.core import reference
+    from nearfab.sim.camera import first_answer
+    from nearfab.sim.connect import simulate
+
+    run = job.run
+    pictures = run.dataset.test.images[:1]
+    found = first_answer(simulate(run.path("bitstream"), run.board, run.level), pictures[0])
+    frames = view_of(run).through(pictures)
+    due = certainty_of(run.folder).answers(frames, reference.logits(_network(run), frames))
+    if (found.label, found.sure) != (due.classes[0], due.sure[0]):
+        raise GateFailed(
+            "At gate level, the answer on the pins differs from the integer reference. Delete the "
+            "bitstream folder to build it again; if that fails too, report it."
+        )
+
+
+def _judge_verilog(job: Job, info: DeviceInfo) -> str:
+    """Test images before the sensor's model, and the answers at the pins."""
     from nearfab.core import reference
     from nearfab.sim.camera import through_camera
     from nearfab.stages.gates import check_images, mismatches
@@ -81,11 +128,14 @@ def judge_simulated(job: Job, info: DeviceInfo) -> str:
     watched = through_camera(run.path("bitstream"), run.board, pictures)
     frames = view.through(pictures)
     logits = reference.logits(_network(run), frames)
-    labels = [answer.label for answer in watched.answers]
+    answers = certainty_of(run.folder).answers(frames, logits)
+    _, *on_pins = zip(*watched.answers, strict=True)
     wrong = {
         "scaled frames": mismatches(*(x.reshape(len(x), -1) for x in (watched.frames, frames))),
         "frames' logits": mismatches(watched.logits, logits),
-        "classes on the pins": int((logits.argmax(axis=1) != labels).sum()),
+        "answers on the pins": int(
+            ((answers.classes != on_pins[0]) | (answers.sure != on_pins[1])).sum()
+        ),
     }
     job.sections["device"]["camera"] = {
         "frames": len(pictures),
@@ -93,8 +143,8 @@ def judge_simulated(job: Job, info: DeviceInfo) -> str:
         "sensor_frames_per_second": watched.sensor_frames_per_second,
     }
     for what, count in wrong.items():
-        job.figures["mismatches"] += count
         if count:
+            job.figures["mismatches"] = count
             raise GateFailed(
                 f"Through the simulated {view.sensor.name}, {count} of {len(pictures)} {what} "
                 "differ from the integer reference. No setting causes this: please report it."

@@ -8,6 +8,7 @@ from nearfab.core import progress
 from nearfab.core.errors import BadInput, GateFailed
 from nearfab.runner.run import Run
 from nearfab.runner.stage import Job, Stage
+from nearfab.stages.camera_gates import judge_device
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +81,7 @@ def _gate(job: Job) -> None:
             logits = device.logits(images, advance)
             rate = len(images) / (device.pipe.now() - start)
             counters = vars(device.counters(_COUNTED_FRAMES[_style(run)]))
+            seeing = [judge_device(job, device)] if device.info.camera else []
     except DeviceError as error:
         raise GateFailed(str(error)) from None
 
@@ -88,7 +90,9 @@ def _gate(job: Job) -> None:
     job.score(logits[: len(indices)], indices)
     section |= {"link_frames_per_second": rate, "baud": device.info.baud, **counters}
     section["faults"] = len(device.faults)
-    job.summary = f"exact on {_what_runs(run)}; {rate:,.0f} frames/s over the link"
+    job.summary = ", ".join(
+        [f"exact on {_what_runs(run)}; {rate:,.0f} frames/s over the link", *seeing]
+    )
     if wrong:
         job.summary = ""
         advice = (

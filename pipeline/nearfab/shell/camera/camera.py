@@ -10,7 +10,7 @@ from amaranth.lib import stream, wiring
 from amaranth.lib.wiring import In, Out
 
 from nearfab.accelerator.parts.counting import Loop
-from nearfab.core.camera import BASE_MHZ, SENSORS, Fit, View
+from nearfab.core.camera import BASE_MHZ, SENSORS, Fit, View, speed_of
 from nearfab.core.chip import Chip
 from nearfab.core.errors import BadInput
 from nearfab.core.ports import CorePorts
@@ -52,24 +52,13 @@ class CameraSpec:
         if ports.sample_bytes != 1:
             raise BadInput("device.camera needs a network that takes pixels of eight bits.")
         block_bytes = math.prod(fabric_of(chip).bram_shapes[-1]) // 8
-        speed = max(round(chip.clock_mhz / BASE_MHZ), 1)
-        return cls(View(SENSORS[sensor], ports.shape, fit), speed, block_bytes)
+        return cls(View(SENSORS[sensor], ports.shape, fit), speed_of(chip), block_bytes)
 
     @property
     def clocks_mhz(self) -> tuple[float, float]:
         """The design's clocks that keep the sensor's within its limits."""
         sensor = self.view.sensor
         return sensor.least_xclk_mhz * sensor.xclk_cycles * self.speed, BASE_MHZ * self.speed
-
-    @property
-    def frame_cycles(self) -> int:
-        return self.view.sensor.frame_cycles * self.speed
-
-    @property
-    def scan_cycles(self) -> int:
-        """How long the pixels of one frame take to arrive."""
-        rows = self.view.axes[0]
-        return (rows.seen + rows.padding) * self.view.sensor.line_cycles * self.speed
 
     @property
     def fifo_bytes(self) -> int:

@@ -58,7 +58,7 @@ class Replies(wiring.Component):
             cycles = Mux(index[2] & is_known, self.identity.word_select(index[:2], 8), cycles)
         status_byte = Mux(index[3], cycles, design.word_select(index[:3], 8))
         if self._has_camera:
-            ending = Cat(self.state, Const(0, 8 - len(self.state.as_value())), self.camera)
+            ending = Cat(self.state, Const(0, 8 - len(Value.cast(self.state))), self.camera)
             status_byte = Mux(index[4], ending.word_select(index[:3], 8), status_byte)
         elif self._has_store:
             status_byte = Mux(index[4], self.state, status_byte)
