@@ -154,7 +154,9 @@ class _Graph:
 
     def trace(self, tracer: Tracer, image: View) -> View:
         values: dict[str, Any] = {"": None, **self.constants, self.input: image}
-        for node in with_lookup_nodes(self.graph.node):
+        with blamed("The graph"):
+            nodes = with_lookup_nodes(self.graph.node)
+        for node in nodes:
             tracer.name = node.name or node.op_type.lower()
             with blamed(_label(node)):
                 inputs = [values[name] for name in node.input]
