@@ -14,7 +14,7 @@ from nearfab.core import reference
 from nearfab.core.board import load_board
 from nearfab.core.onnx import read_onnx, write_onnx
 from tests.executors import qonnx_logits
-from tests.strategies import random_images, random_network
+from tests.strategies import EXTRA_BLOCKS, random_images, random_network
 
 IMAGES = 12
 _TARGETS = (
@@ -45,4 +45,5 @@ def disagreements(network, folder, target=_TARGETS[0]):
 
 
 def random_disagreements(seed, folder):
-    return disagreements(random_network(seed), folder, _TARGETS[seed % len(_TARGETS)])
+    network = random_network(seed, extra=EXTRA_BLOCKS)
+    return disagreements(network, folder, _TARGETS[seed % len(_TARGETS)])

@@ -5,17 +5,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nearfab.core import reference
+from nearfab.core import functions, reference
 from nearfab.core.network import (
     INPUT,
     PIXELS,
     RELU,
     Activation,
     Add,
+    Concat,
     Conv,
     Format,
     Network,
     Pool,
+    Product,
+    Table,
     Window,
 )
 from tests.differential import disagreements, random_disagreements
@@ -73,6 +76,20 @@ KNOWN_FAULTS = {
             1, 1, 2, 3, activation=Activation(819 / 4096), output=Format(6, True, -5, narrow=True)
         ),
         conv(1, 1, 3, 4, bias=0.25, activation=RELU, output=Format(4, False, -5, "even", True)),
+    ),
+    "the layers that hls4ml lacks, a square, and a concatenation of three": chain(
+        (5, 4, 2),
+        pool("average", 3, 1, SAME, counts_padding=False, output=Format(8, False, 0, "even")),
+        Table(
+            name="",
+            inputs=(),
+            function=functions.GELU.of(functions.X - 3.0),
+            input_gains=np.array([32.0, 40.0]),
+            output_gains=np.array([1.0, 2.0]),
+            output=Format(7, True, -3, "even"),
+        ),
+        Product(name="", inputs=("layer1",), output=Format(8, False, -2)),
+        Concat(name="", inputs=(INPUT, "layer1")),
     ),
     "a skip connection around two windows, under backpressure": chain(
         (8, 8, 2),

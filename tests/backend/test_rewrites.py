@@ -6,7 +6,7 @@ from nearfab.backend.graph import read_graph
 from nearfab.backend.rewrites import for_parser, for_vitis, is_depthwise
 from nearfab.core import reference
 from nearfab.core.integer import lower
-from nearfab.core.network import INPUT, PIXELS, Conv, Network
+from nearfab.core.network import INPUT, PIXELS, Concat, Conv, Network
 from tests.strategies import EXTRA_BLOCKS, random_images, random_network, seeds
 
 
@@ -54,6 +54,12 @@ def test_the_model_graph_gives_the_network_back(seed):
     groups = {conv.name: conv.groups for conv in network.convs}
     assert all(conv.groups == groups[conv.name] for conv in read.convs)
     assert {layer.name for layer in read.layers} <= {layer.name for layer in network.layers}
+
+
+def test_a_map_may_have_more_readers_than_hls4ml_can_clone():
+    network = Network((2, 2, 1), (Concat(name="many", inputs=(INPUT,) * 15),), PIXELS)
+    assert_same_logits(for_vitis(network), network)
+    convert(for_vitis(network), "Vitis")
 
 
 def test_groups_are_neither_spread_out_nor_guessed():

@@ -1,5 +1,6 @@
 """Networks that compute the same logits, from only the layers that stock hls4ml gets right."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,6 +9,8 @@ import numpy as np
 from nearfab.core.integer import IntegerLayer, lower
 from nearfab.core.network import INPUT, LINEAR, RELU, Conv, Format, Layer, Network, Pool
 from nearfab.core.onnx.fold import affine
+
+_MOST_READERS = 7
 
 Rewrite = Callable[[IntegerLayer, int], list[Layer]]
 """Given a layer and its number of channels, the layers to stand for it. The last gives its map."""
@@ -25,7 +28,7 @@ def without_groups(network: Network) -> Network:
 
 def for_vitis(network: Network) -> Network:
     rewrites = (_lift_padded_maximum, _stride_over_two_rows, _reflect_ceiling, _saturate_for_relu)
-    return _rewritten(without_groups(for_parser(network)), *rewrites)
+    return _with_few_readers(_rewritten(without_groups(for_parser(network)), *rewrites))
 
 
 def is_depthwise(conv: Conv) -> bool:
@@ -42,6 +45,28 @@ def _rewritten(network: Network, *rewrites: Rewrite) -> Network:
             names[layer.name] = layers[-1].name
         network = replace(network, layers=tuple(layers))
     return network
+
+
+def _with_few_readers(network: Network) -> Network:
+    """hls4ml clones a stream seven times at most, and a DenseNet reads its maps more often.
+
+    So the last clone feeds a copy, which serves the readers that are left.
+    """
+    left = Counter(name for layer in network.layers for name in layer.inputs)
+    used, copies, layers = Counter[str](), {}, []
+    for layer in network.layers:
+        inputs = []
+        for name in layer.inputs:
+            source = copies.get(name, name)
+            if used[source] == _MOST_READERS - 1 and left[name] > 1:
+                copies[name] = copy = f"{name}__copy{left[name]}"
+                layers.append(affine(copy, source, 1, 0, network.shapes[name][2]))
+                source = copy
+            used[source] += 1
+            left[name] -= 1
+            inputs.append(source)
+        layers.append(replace(layer, inputs=tuple(inputs)))
+    return replace(network, layers=tuple(layers))
 
 
 def _helper_name(layer: Layer, role: str) -> str:

@@ -75,6 +75,20 @@ def test_static_forms_differ_by_rounding_alone(form, source, tmp_path):
     assert max(error_of(path, quantizers) for quantizers in ("ignore", "clip", "round")) < 0.03
 
 
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_tables_products_and_concatenation_in_the_static_forms(form, tmp_path):
+    nodes = """
+        c = Conv (x, w) h = HardSigmoid (c) swish = Mul (c, h) both = Concat <axis=1> (swish, c)
+        mean = GlobalAveragePool (both) gate = Sigmoid (mean) y = Mul (both, gate)
+    """
+    source, path = tmp_path / "float.onnx", tmp_path / "int8.onnx"
+    proto = model((1, 3, 7, 6), nodes, w=noise(4, 3, 3, 3))
+    proto.graph.output[0].type.tensor_type.ClearField("shape")
+    onnx.save(proto, source)
+    quantization.quantize_static(source, path, Samples(), reduce_range=True, **FORMS[form])
+    assert max(error_of(path, quantizers) for quantizers in ("ignore", "clip", "round")) < 0.03
+
+
 def test_the_dynamic_form_differs_by_rounding_alone(source, tmp_path):
     path = tmp_path / "int8.onnx"
     quantization.quantize_dynamic(source, path, weight_type=QuantType.QUInt8)
