@@ -28,7 +28,7 @@ from nearfab.shell.store import image
 from nearfab.sim.connect import open_device
 from nearfab.sim.core import CoreSimulation
 from nearfab.toolchain.loader import WEIGHTS_FILE
-from tests.strategies import random_images, random_network
+from tests.strategies import EXTRA_BLOCKS, random_images, random_network
 
 ARRAYS = {"icebreaker": (4, 8), "ulx3s-85f": (8, 16), "orangecrab-25f": (4, 4)}
 """SPRAM and flash; block RAM and SDRAM; and a program that is built into the bitstream."""
@@ -42,7 +42,7 @@ class Bench:
         self._designs: dict[object, Design] = {}
 
     def faults(self, seed: int) -> list[str]:
-        network = random_network(seed, shape=SHAPES[seed % len(SHAPES)])
+        network = random_network(seed, shape=SHAPES[seed % len(SHAPES)], extra=EXTRA_BLOCKS)
         lanes, units = ARRAYS[self._board.name]
         # An engine with unusually wide weights outgrows the smallest chip, but can be simulated.
         chip = self._board.chip.model_copy(update={"luts": 10**6, "brams": 1000})

@@ -5,6 +5,7 @@ python -m benchmarks.shared.scale [NETWORK]... [--board NAME] [--no-route]
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ import numpy as np
 import typer
 
 from benchmarks.firmware import designs
+from benchmarks.shared.mobilenet import mobilenet_v3
 from nearfab.accelerator.planner import find_plan
 from nearfab.accelerator.sketch import sketch
 from nearfab.core import reference
@@ -65,6 +67,9 @@ def resnet18(size: int = 96, classes: int = 10, bits: int = 6) -> Network:
 NETWORKS: dict[str, Callable[[], Network]] = {
     "dsn-nin": lambda: designs.network("dsn-nin", (32, 32, 3), 10, 6, 8),
     "resnet18": resnet18,
+    "mobilenet": lambda: mobilenet_v3(224, head=True),
+    "mobilenet-backbone": lambda: mobilenet_v3(128),
+    **{f"mobilenet-cut-{size}": partial(mobilenet_v3, size, 8) for size in (96, 128, 160)},
 }
 
 

@@ -73,6 +73,6 @@ def test_what_fits_no_memory_is_refused_with_the_room_that_there_is():
         plan(recipe("lenet5", 4), load_board("upduino3").chip)
     pools = [{"type": "pool", "size": 16}, {"type": "dense", "units": 400}]
     with pytest.raises(
-        DoesNotFit, match=r"Its image takes [\d,]+ bytes, and there is room for 65,536"
+        DoesNotFit, match=r"Its image takes [\d,]+ bytes, and there is room for 131,072"
     ):
-        plan(sketched(pools, (300, 300, 1)))
+        plan(sketched(pools, (400, 400, 1)))

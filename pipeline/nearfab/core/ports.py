@@ -28,6 +28,8 @@ CORE_PORTS = "core.json"
 VECTORS = "vectors.npz"
 RESIDENT_PROGRAM = "resident.bin"
 STREAMED_PROGRAM = "streamed.bin"
+FRAMING_BYTES = 32
+"""What the flash holds besides the program's two parts and the table."""
 SELF_TEST = "self-test"
 """A folder with another program for the same engine: its ports, its parts and its vectors."""
 LINK_MODULE = "nearfab_link"
@@ -42,7 +44,8 @@ class ProgramPorts(Section):
     word_bytes: int
     """A power of two, and at least 4."""
     resident_words: int
-    """The depth of the on-chip RAM that holds the resident part. It gives a word in every cycle."""
+    """The depth of the on-chip RAM that holds the resident part. It gives a word in every cycle.
+    0 if there is no such part."""
     in_spram: bool
     """Whether that RAM and the maps take all single-port RAMs, which leaves the link none."""
     streamed_from: Literal["flash", "sdram"]

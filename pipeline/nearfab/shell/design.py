@@ -184,8 +184,9 @@ def _within(timings: list[baud.Timing], mhz: tuple[float, float], who: str) -> l
 def _weights(rtl: Path, link: LinkSpec, store: StoreSpec) -> bytes:
     resident, streamed = (_compiled(rtl, name) for name in (RESIDENT_PROGRAM, STREAMED_PROGRAM))
     word = store.program.word_bytes
+    room = word * store.program.resident_words
     whole = len(resident) % word == len(streamed) % word == 0
-    if not (whole and 0 < len(resident) <= word * store.program.resident_words):
+    if not (whole and bool(room) <= len(resident) <= room):
         raise BadInput(f"The program in {rtl} does not suit the core beside it. Compile it again.")
     table = link.answers.table if link.answers else b""
     weights = image.weights_image(link.design, link.ports, resident, streamed, table)

@@ -19,7 +19,7 @@ def logits(plan, images):
 def _decode(spec, parts):
     size = spec.word_bits // 8
     words = [[part[at : at + size] for at in range(0, len(part), size)][::-1] for part in parts]
-    source, rows, lookups = 0, [], {}
+    source, rows, lookups = not spec.has_resident, [], {}
 
     def number():
         return int.from_bytes(words[source].pop(), "little")

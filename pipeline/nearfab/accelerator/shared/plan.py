@@ -113,7 +113,7 @@ class SharedPlan(Plan):
             return
         found = passes(spec, find_schedule(spec, image, work, spec.map_words))
         # Most of it is streamed, since the resident RAM may be small.
-        streamed = [at % 8 > 0 for at in range(len(found) - 1)] + [False]
+        streamed = [at % 8 > 0 or not spec.has_resident for at in range(len(found))][::-1]
         test = replace(self, model=model, passes=found, streamed=streamed)
         folder.mkdir()
         test.write_program(folder)

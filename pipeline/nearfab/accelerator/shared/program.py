@@ -64,8 +64,8 @@ def encode(
     spec: EngineSpec, passes: Sequence[Pass], streamed: Sequence[bool]
 ) -> tuple[bytes, bytes]:
     """The resident and the streamed part. A header is read from where the words before it were."""
-    assert not streamed[-1], "a frame starts, as a reset does, by reading the resident part"
-    parts, source = (bytearray(), bytearray()), False
+    parts, source = (bytearray(), bytearray()), not spec.has_resident
+    assert streamed[-1] == source, "a frame must start as a reset does"
     for each, is_streamed, missing in zip(passes, streamed, _shortfalls(spec, passes), strict=True):
         for header, words in _runs(spec, each, missing):
             parts[source].extend(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import replace
 
 from nearfab.accelerator.limits import Limits
@@ -27,7 +28,7 @@ from nearfab.core.board import SPRAM_WORDS
 from nearfab.core.errors import BadInput, DoesNotFit
 from nearfab.core.integer import IntegerNetwork
 from nearfab.core.network import INPUT
-from nearfab.core.ports import LINK_BUFFER_BESIDE_SPRAM, ProgramPorts
+from nearfab.core.ports import FRAMING_BYTES, LINK_BUFFER_BESIDE_SPRAM, ProgramPorts
 from nearfab.toolchain.families import fabric_of
 
 ARRAYS = ((2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16), (16, 32))
@@ -40,7 +41,6 @@ _MAP_SHARE, _WORTH_RESIDENCE = 1 / 3, 1.03
 """Block RAM that is spread over the whole chip does the same, so more is taken only if it pays."""
 _USUAL_LOOKUP_SLOTS = 8
 _DEEPEST_CACHE, _DEEPEST_RAM = 1 << 12, 1 << 18
-_IMAGE_HEADER_BYTES = 256
 
 
 def find_plan(
@@ -109,7 +109,7 @@ class _Sizing:
     def plan(self, lanes: int, units: int) -> SharedPlan:
         if shortage := self.shortage(lanes, units):
             raise DoesNotFit(f"It needs {shortage}")
-        spec, schedule = self._with_image(self._with_lookups(self._smallest(lanes, units)))
+        spec, schedule = self._with_image(self._smallest(lanes, units))
         spec, found = self._with_cache(spec, schedule)
         runs = [runs_of(spec, each) for each in found]
         work = [timing.work_of(spec, each, run) for each, run in zip(found, runs, strict=True)]
@@ -184,15 +184,23 @@ class _Sizing:
         return spec
 
     def _with_image(self, spec: EngineSpec) -> tuple[EngineSpec, Schedule]:
-        """A packed image comes in a sample at a time, so it is packed only if it has to be."""
-        try:
-            return self._with_maps(spec)
-        except DoesNotFit:
-            readers = [each for each in self._work if self._image in each.sources]
-            # One address walks all sources of an operation, and other maps are not packed.
-            if spec.image_pitch == spec.image[2] or any(len(each.sources) > 1 for each in readers):
-                raise
-        return self._with_maps(replace(spec, packs_image=True))
+        *quicker, roomiest = self._ways_to_store(spec)
+        for way in quicker:
+            with suppress(DoesNotFit):
+                return self._with_maps(way)
+        return self._with_maps(roomiest)
+
+    def _ways_to_store(self, spec: EngineSpec) -> list[EngineSpec]:
+        """Each makes more room for maps, and takes longer."""
+        ways = [spec]
+        if self._program_in_spram(spec):
+            banks = self._chip.sprams * SPRAM_BITS // (spec.lanes * spec.widths.value_bits)
+            larger = replace(spec, map_words=banks * SPRAM_WORDS, has_resident=False)
+            ways += [larger] * (self._has_room(larger) and larger.word_bits == spec.word_bits)
+        # One address walks all sources of an operation, and other maps are never packed.
+        is_alone = all(len(each.sources) == 1 for each in self._work if self._image in each.sources)
+        packings = (False, True) if is_alone and spec.image_pitch > spec.image[2] else (False,)
+        return [replace(way, packs_image=packs) for way in ways for packs in packings]
 
     def _with_maps(self, spec: EngineSpec) -> tuple[EngineSpec, Schedule]:
         if spec.maps_in_spram:
@@ -228,6 +236,7 @@ class _Sizing:
             if not self._has_room(deeper):
                 break
             spec = deeper
+        spec = self._with_lookups(spec)
         return spec, passes(spec, schedule)
 
     def _program_in_spram(self, spec: EngineSpec) -> bool:
@@ -261,13 +270,13 @@ class _Sizing:
                 )
             return [(None, blocks)]
         room = min(memory.bytes for memory in (chip.flash, chip.sdram) if memory)
-        if size + _IMAGE_HEADER_BYTES > room:
+        if size + FRAMING_BYTES > room:
             raise DoesNotFit(
                 f"Its program takes {size:,} bytes, and the flash has room for {room:,}"
             )
         memories = ProgramPorts(
             word_bytes=spec.word_bits // 8,
-            resident_words=SPRAM_WORDS,
+            resident_words=SPRAM_WORDS * spec.has_resident,
             in_spram=self._program_in_spram(spec),
             streamed_from="sdram" if chip.sdram else "flash",
             cycles_per_word=spec.word_bits / (chip.sdram or chip.flash).bits_per_cycle,

@@ -114,6 +114,8 @@ class EngineSpec:
     maps_in_spram: bool
     """It has one port, so each write takes a cycle from the reads."""
     longest_loop: int = 256
+    has_resident: bool = True
+    """Without a resident part, all of the program is streamed, and the maps have its SPRAM too."""
     lookup_slots: int = 0
     """The lookup tables that it holds at once."""
     packs_image: bool = False

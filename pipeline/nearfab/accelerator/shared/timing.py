@@ -80,7 +80,8 @@ def timed(
     streamed, pace, prefetch = [False] * len(passes), 0.0, 0
     if memories and sum(run.words for run in runs) > memories.resident_words:
         pace, prefetch = memories.cycles_per_word, memories.prefetch_words
-        streamed = _streamed(passes, runs, work, memories.resident_words, pace)
+        room = memories.resident_words
+        streamed = _streamed(passes, runs, work, room, pace) if room else [True] * len(passes)
     paces = [pace * each for each in streamed]
     return streamed, _timeline(spec, passes, runs, work, paces, prefetch)
 

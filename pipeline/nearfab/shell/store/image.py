@@ -7,14 +7,12 @@ Every field and part is a whole number of units.
 import hashlib
 import zlib
 
-from nearfab.core.ports import CorePorts
+from nearfab.core.ports import FRAMING_BYTES, CorePorts
 
 UNIT_BYTES = 4
 VERSION = 1
 MAGIC = b"NFW" + bytes([VERSION])
 HEADER_BYTES = 16
-FRAMING_BYTES = HEADER_BYTES + 4 * UNIT_BYTES
-"""All that the file holds besides the two parts and the table."""
 
 CRC_POLYNOMIAL = 0x04C11DB7
 CRC_START = 0xFFFFFFFF

@@ -120,13 +120,16 @@ class Store(wiring.Component):
             m.d.comb += self.table_valid.eq(loader.table.valid)
 
         width = 8 * program.word_bytes
-        resident = CyclicStream(spec.fabric, width, program.resident_words, program.in_spram)
-        m.submodules.resident = resident
-        m.d.comb += [
-            resident.load.payload.eq(loader.word),
-            resident.load.valid.eq(loader.resident),
-            resident.restart.eq(restart),
-        ]
+        sources = {}
+        if program.resident_words:
+            resident = CyclicStream(spec.fabric, width, program.resident_words, program.in_spram)
+            m.submodules.resident = resident
+            m.d.comb += [
+                resident.load.payload.eq(loader.word),
+                resident.load.valid.eq(loader.resident),
+                resident.restart.eq(restart),
+            ]
+            sources["resident"] = resident.o
 
         # The flash stops before its next word is whole. The SDRAM may bring five more.
         slack = 8 if spec.sdram else 2
@@ -142,7 +145,7 @@ class Store(wiring.Component):
                 self.verdict.eq(loader.state),
             ]
 
-        for part, source in {"resident": resident.o, "streamed": prefetch.o}.items():
+        for part, source in (sources | {"streamed": prefetch.o}).items():
             m.d.comb += [
                 getattr(self, f"core_{part}_tdata").eq(source.payload),
                 getattr(self, f"core_{part}_tvalid").eq(source.valid),

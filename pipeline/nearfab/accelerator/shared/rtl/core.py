@@ -20,6 +20,7 @@ from nearfab.accelerator.shared.rtl.loader import Loader
 from nearfab.accelerator.shared.rtl.ports import LogitSender, PixelReceiver
 from nearfab.accelerator.shared.rtl.sequencer import Sequencer
 from nearfab.accelerator.shared.spec import EngineSpec, Mode
+from nearfab.core.board import SPRAM_WORDS
 from nearfab.core.ports import CorePorts
 
 _MARKS = data.StructLayout({"ends": 1, "commits": 1, "ends_line": 1})
@@ -191,5 +192,11 @@ class SharedCore(wiring.Component):
         )
         read = read[: spec.address_bits]
         if spec.maps_in_spram:
-            return spram(m, register(m, Mux(store, address, read)), word, write, Cat(1))
+            return self._sprams(m, register(m, Mux(store, address, read)), word, write)
         return spec.map_ram.build(m, register(m, read), (register(m, address), word, write))
+
+    def _sprams(self, m: Module, address: Value, word: Value, write: Value) -> Value:
+        low = SPRAM_WORDS.bit_length() - 1
+        banks = range(self._spec.map_words // SPRAM_WORDS)
+        words = [spram(m, address[:low], word, write, address[low:] == bank) for bank in banks]
+        return Cat(words).word_select(register(m, address[low:]), len(word))

@@ -38,7 +38,8 @@ class Loader(wiring.Component):
         m = Module()
         spec = self._spec
         wants_header, decoding, running = Signal(init=1), Signal(), Signal()
-        is_streamed, needs_word, room = Signal(), Signal(), self._room(m)
+        needs_word, room = Signal(), self._room(m)
+        is_streamed = Signal(init=not spec.has_resident)
         # `active` is `running` and `room` in one register, to keep the handshake short.
         active, wants_word = Signal(), Signal()
         valid = Mux(is_streamed, self.streamed.valid, self.resident.valid)
@@ -51,7 +52,7 @@ class Loader(wiring.Component):
         ]
         word = Signal(spec.word_bits, reset_less=True)
         # A register of its own steers the words, so that their load stays off the handshake.
-        is_resident = Signal(init=1)
+        is_resident = Signal(init=spec.has_resident)
         with m.If(wants_word):
             m.d.sync += word.eq(Mux(is_resident, self.resident.payload, self.streamed.payload))
 
@@ -78,8 +79,9 @@ class Loader(wiring.Component):
         plane = Signal(range(spec.widths.weight_bits), reset_less=True)
         with m.If(decoding):
             m.d.sync += [kind.eq(header.kind), tap.eq(header.tap), planes.eq(header.planes)]
-            m.d.sync += [is_streamed.eq(header.streamed), needs_word.eq(header.kind != Run.ZERO)]
-            m.d.sync += [is_resident.eq(~header.streamed), plane.eq(0)]
+            m.d.sync += [needs_word.eq(header.kind != Run.ZERO), plane.eq(0)]
+            if spec.has_resident:
+                m.d.sync += [is_streamed.eq(header.streamed), is_resident.eq(~header.streamed)]
         with m.Elif(step):
             m.d.sync += plane.eq(Mux(last_plane, 0, plane + 1))
             for packed, count in (
