@@ -39,7 +39,7 @@ class LayerPlan:
 class Plan(ABC):
     """All figures are predictions for the core, with the memories that feed it."""
 
-    style: ClassVar[Literal["streaming", "shared"]]
+    style: ClassVar[Literal["streaming", "systolic", "shared"]]
 
     model: IntegerNetwork
     chip: Chip
@@ -64,6 +64,10 @@ class Plan(ABC):
     @abstractmethod
     def save(self, path: Path) -> None:
         """Writes the choices that `firmware.plan` can ask for again."""
+
+    def cycles(self, latency: bool) -> int:
+        """What a goal makes least: the latency, or else the interval."""
+        return self.latency_cycles if latency else self.interval_cycles
 
     @property
     def frames_per_second(self) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from nearfab.accelerator.limits import Limits
@@ -10,6 +11,7 @@ from nearfab.accelerator.shared import search as shared
 from nearfab.accelerator.shared.plan import SharedPlanFile
 from nearfab.accelerator.streaming import search as streaming
 from nearfab.accelerator.streaming.layout import PlanFile, lay_out
+from nearfab.accelerator.systolic import search as systolic
 from nearfab.core.chip import Chip
 from nearfab.core.errors import DoesNotFit
 from nearfab.core.integer import lower
@@ -18,7 +20,11 @@ from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.core.settings.section import read_toml
 from nearfab.toolchain.families import fabric_of
 
-_TITLES = {"streaming": "A streaming core", "shared": "A shared engine"}
+_TITLES = {
+    "streaming": "A streaming core",
+    "systolic": "A systolic array",
+    "shared": "A shared engine",
+}
 _WAY_OUT = "Use fewer or narrower weights, smaller images or a larger board."
 
 
@@ -27,26 +33,34 @@ def find_plan(network: Network, chip: Chip, goal: FirmwareSettings | None = None
     goal = goal or FirmwareSettings()
     if goal.plan is not None:
         return _stored_plan(network, chip, goal.plan)
-    model, rate, latency = lower(network), goal.frames_per_second, goal.goal == "latency"
+    model, rate = lower(network), goal.frames_per_second
+    latency = goal.goal == "latency" and not rate
     limits = Limits(chip, goal.logic_share or fabric_of(chip).logic_share, goal.max_multipliers)
-
-    def cycles(plan: Plan) -> int:
-        return plan.latency_cycles if latency and not rate else plan.interval_cycles
-
+    cycles = partial(Plan.cycles, latency=latency)
     plans: list[Plan] = []
     obstacles: dict[str, str] = {}
-    for style, search in (("streaming", streaming), ("shared", shared)):
+    for style, search in (("streaming", streaming), ("systolic", systolic), ("shared", shared)):
         if goal.style not in ("auto", style):
             continue
-        if plans and rate and plans[0].frames_per_second >= rate:
-            reason = "The streaming core reaches the rate, and needs no memory beside the chip."
-            return replace(plans[0], reason=reason)
-        if plans and cycles(plans[0]) <= network.macs / shared.most_multipliers(limits):
-            return replace(plans[0], reason="No shared engine that fits could be as fast.")
+        if plans and rate and plans[-1].frames_per_second >= rate:
+            reason = (
+                f"{_TITLES[plans[-1].style]} reaches the rate, and needs no memory beside the chip."
+            )
+            return replace(plans[-1], reason=reason)
+        if (
+            style == "shared"
+            and plans
+            and min(map(cycles, plans)) <= network.macs / shared.most_multipliers(limits)
+        ):
+            return replace(
+                min(plans, key=cycles), reason="No shared engine that fits could be as fast."
+            )
         try:
             plans.append(search.find_plan(model, limits, rate, latency))
         except DoesNotFit as error:
-            obstacles[style] = str(error)
+            # Few networks suit a systolic array, so it is mentioned only if it was asked for.
+            if style != "systolic" or goal.style == style:
+                obstacles[style] = str(error)
     if not plans:
         why = " ".join(f"{_TITLES[style]}: {obstacle}." for style, obstacle in obstacles.items())
         raise DoesNotFit(f"The network does not fit. {why} {_WAY_OUT}")
@@ -74,6 +88,9 @@ def _stored_plan(network: Network, chip: Chip, path: Path) -> Plan:
             plan = shared.lay_out(
                 lower(network), limits, SharedPlanFile.parse(values, str(path)).array
             )
+        elif "systolic" in values:
+            length = systolic.SystolicPlanFile.parse(values, str(path)).systolic
+            plan = systolic.lay_out(lower(network), limits, length)
         else:
             plan = lay_out(network, chip, PlanFile.parse(values, str(path)).layers)
             limits.require(plan.luts, plan.brams, plan.multipliers)

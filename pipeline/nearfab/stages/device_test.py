@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 _SIMULATED_IMAGES = 100
 # The device and the compile stage average the interval over different frames.
 # For the shared engine, compile also has ideal memories where the device has real controllers.
-_COUNTER_TOLERANCE = {"streaming": 0.01, "shared": 0.05}
-_COUNTED_FRAMES = {"streaming": 8, "shared": 1}
+_COUNTER_TOLERANCE = {"streaming": 0.01, "systolic": 0.01, "shared": 0.05}
+_COUNTED_FRAMES = {"streaming": 8, "systolic": 8, "shared": 1}
 
 
 def _check(run: Run) -> None:

@@ -15,8 +15,8 @@ from nearfab.core.integer import lower
 from nearfab.core.ports import SELF_TEST, VECTORS
 from nearfab.sim.core import CoreSimulation
 from nearfab.sim.test_bench import write_test_bench
-from tests.accelerator.shared.engines import ROOMY, sketched
-from tests.strategies import random_images, random_network
+from tests.accelerator.shared.engines import ROOMY, check_core, sketched
+from tests.strategies import EXTRA_BLOCKS, random_images, random_network
 
 pytestmark = pytest.mark.needs("c++")
 
@@ -29,23 +29,14 @@ def written(network, chip, lanes, units, folder):
     return plan
 
 
-def check(plan, folder):
-    network, core = plan.model.network, CoreSimulation(folder)
-    images = random_images(network.input_shape, 5)
-    results = core.run(images)
-    for found in (results, core.run(images, 0.4, 0.8)):
-        np.testing.assert_array_equal(found.logits, reference.logits(network, images))
-    assert results.interval_cycles == pytest.approx(plan.interval_cycles, rel=0.05)
-    assert results.latency_cycles == pytest.approx(plan.latency_cycles, rel=0.05)
-
-
 @pytest.mark.parametrize(
     ("seed", "chip", "lanes", "units"),
-    [(2, ICEBREAKER, 4, 8), (4, ULX3S, 8, 16), (7, ROOMY, 2, 4)],
+    [(2, ICEBREAKER, 4, 8), (28, ULX3S, 8, 16), (49, ROOMY, 2, 4)],
     ids=["SPRAM", "block RAM", "program built in"],
 )
 def test_random_networks_are_exact_and_on_time(tmp_path, seed, chip, lanes, units):
-    check(written(random_network(seed), chip, lanes, units, tmp_path), tmp_path)
+    network = random_network(seed, blocks=5, extra=EXTRA_BLOCKS)
+    check_core(written(network, chip, lanes, units, tmp_path), tmp_path)
 
 
 def test_one_engine_runs_other_networks_and_streams_what_is_not_resident(tmp_path):
@@ -54,7 +45,7 @@ def test_one_engine_runs_other_networks_and_streams_what_is_not_resident(tmp_pat
     large = [conv, {"type": "dense", "units": 70}]
     for name, steps, classes in (("small", depthwise, 3), ("large", large, 11)):
         network = sketched(steps, (12, 12, 1), 7, classes)
-        check(written(network, ICEBREAKER, 4, 8, tmp_path / name), tmp_path / name)
+        check_core(written(network, ICEBREAKER, 4, 8, tmp_path / name), tmp_path / name)
     assert (tmp_path / "small/core.v").read_text() == (tmp_path / "large/core.v").read_text()
     assert (tmp_path / "large/streamed.bin").stat().st_size > 30_000
 
@@ -66,8 +57,19 @@ def test_one_engine_runs_other_networks_and_streams_what_is_not_resident(tmp_pat
     assert not np.array_equal(found, reference.logits(network, images))
 
 
+def test_a_large_image_is_packed_into_all_of_the_spram(tmp_path):
+    conv = {"type": "conv", "units": 4, "kernel": 3, "stride": 7, "padding": "same"}
+    network = sketched([conv, {"type": "pool", "size": 9}], (187, 190, 3))
+    plan = written(network, ICEBREAKER, 4, 4, tmp_path)
+    assert (plan.spec.packs_image, plan.spec.has_resident) == (True, False)
+    check_core(plan, tmp_path)
+
+
 def test_the_self_test_runs_on_the_models_engine(tmp_path):
-    written(random_network(2), ICEBREAKER, 4, 8, tmp_path)
+    network = random_network(49, blocks=5, extra=EXTRA_BLOCKS)
+    spec = written(network, ICEBREAKER, 4, 8, tmp_path).spec
+    assert spec.lookup_slots
+    assert spec.gate_units
     shutil.copy(tmp_path / "core.v", tmp_path / SELF_TEST)
     with np.load(tmp_path / SELF_TEST / VECTORS) as vectors:
         found = CoreSimulation(tmp_path / SELF_TEST).run(vectors["images"]).logits

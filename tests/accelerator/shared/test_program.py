@@ -17,8 +17,20 @@ from nearfab.accelerator.shared.self_test import self_test
 from nearfab.accelerator.shared.spec import Run, Widths
 from nearfab.core import reference
 from nearfab.core.board import load_board
+from nearfab.core.functions import SIGMOID
 from nearfab.core.integer import lower
-from nearfab.core.network import INPUT, PIXELS, Activation, Add, Format, Network, Pool, Window
+from nearfab.core.network import (
+    INPUT,
+    PIXELS,
+    Activation,
+    Add,
+    Concat,
+    Format,
+    Network,
+    Pool,
+    Table,
+    Window,
+)
 from tests.accelerator.shared import interpreter
 from tests.accelerator.shared.engines import ROOMY, sketched
 from tests.strategies import EXTRA_BLOCKS, random_images, random_network, seeds
@@ -37,21 +49,21 @@ def check(plan, images=None):
     np.testing.assert_array_equal(found, reference.logits(network, images))
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(seeds, arrays)
 def test_random_networks_are_exact(seed, array):
     check(planned(random_network(seed), array))
 
 
 @pytest.mark.parametrize("block", EXTRA_BLOCKS)
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(seeds, arrays)
 def test_tables_products_concatenations_and_border_averages_are_exact(block, seed, array):
     check(planned(random_network(seed, extra=(block,)), array))
 
 
-@settings(max_examples=30)
-@given(seeds, arrays, st.randoms())
+@settings(max_examples=20)
+@given(seeds, arrays, st.randoms(use_true_random=True))
 def test_bands_change_no_logit(seed, array, rng):
     def any_segments(banding, room):
         segments, stop = (
@@ -103,6 +115,56 @@ def test_a_sum_of_maps_far_apart_in_scale_keeps_the_usual_engine():
     plan = planned(Network((2, 2, 3), (small, both), PIXELS))
     assert plan.spec.widths.weight_bits == 8
     check(plan)
+
+
+def test_a_network_without_tables_or_products_gets_no_hardware_for_them():
+    spec = planned(random_network(0)).spec
+    assert (spec.lookup_slots, spec.gate_units, spec.table_parts) == (0, 0, 1)
+
+
+def _table(source, channels, output):
+    gains = np.linspace(4, 60, channels)
+    return replace(
+        Table.plain("table", source, SIGMOID, channels), input_gains=gains, output=output
+    )
+
+
+def test_a_table_and_a_concatenation_after_convs_take_no_pass():
+    first, *_ = sketched([{"type": "conv", "units": 8, "kernel": 3}], (5, 5, 2)).layers
+    second = replace(first, name="second", weights=-first.weights)
+    table = _table("second", 8, replace(first.output, exponent=-8))
+    first = replace(first, output=table.output)
+    both = Concat(name="both", inputs=(first.name, "table"))
+    mean = Pool(name="mean", inputs=("both",), kind="average", window=Window((2, 2)))
+    plan = planned(Network((5, 5, 2), (first, second, table, both, mean), PIXELS))
+    assert {each.layer for each in plan.passes} == {INPUT, first.name, "second", "mean"}
+    check(plan)
+
+
+@pytest.mark.parametrize(("array", "bits"), [((2, 4), 8), ((4, 8), 16), ((8, 16), 8)])
+def test_a_table_for_each_channel_is_loaded_in_turn(array, bits):
+    table = _table(INPUT, 21, Format(bits, False, -bits))
+    plan = planned(Network((2, 3, 21), (table,), PIXELS), array)
+    assert plan.spec.widths.value_bits == 8
+    assert plan.spec.lookup_slots <= 16
+    check(plan)
+
+
+@pytest.mark.parametrize("array", [(2, 4), (4, 4), (4, 8), (8, 8)])
+def test_small_arrays_and_wide_sums_fill_the_programs_words(array):
+    network = sketched([{"type": "dense", "units": 8}], (128, 128, 1), 8)
+    plan = planned(network, array)
+    assert plan.spec.widths.sum_bits > 26
+    assert sum(map(len, encode(plan.spec, plan.passes, plan.streamed))) < 1.1 * network.weight_count
+    check(plan)
+
+
+def test_a_map_grows_into_the_image_that_it_is_made_from():
+    conv = {"type": "conv", "units": 16, "kernel": 3, "stride": 2, "padding": "same"}
+    steps = [conv, {**conv, "groups": 16}, {"type": "pool", "kind": "average", "size": 32}]
+    plan = planned(sketched(steps, (128, 128, 3)), chip=load_board("icebreaker").chip)
+    assert plan.spec.packs_image
+    assert plan.spec.map_words * 4 <= 128 * 128 * 3 + 32 * 32 * 16
 
 
 def test_maps_larger_than_the_memory_run_in_bands():

@@ -13,6 +13,7 @@ DSP_PORT_BITS = 18
 DSP_TRAVEL = 1
 """Cycles each way to a wide DSP. With all of them in use, some lie across the chip."""
 _LATENCY = 2
+WIDE_LATENCY = _LATENCY + 2 * DSP_TRAVEL
 
 
 def dual_products(m: Module, fabric: Fabric, pairs: Operands, product: Span) -> list[Term]:
@@ -28,7 +29,7 @@ def wide_product(m: Module, value: Value, weight: Value, bits: int) -> tuple[Val
     """In an inferred DSP: the product, and the cycles that it takes."""
     beside = Signal(signed(bits), reset_less=True)
     m.d.sync += beside.eq(_operand(m, value) * _operand(m, weight))
-    return delay(m, beside, DSP_TRAVEL), _LATENCY + 2 * DSP_TRAVEL
+    return delay(m, beside, DSP_TRAVEL), WIDE_LATENCY
 
 
 def within(m: Module, bits: Value, span: Span) -> Signal:

@@ -48,15 +48,11 @@ def find_plan(
 ) -> SharedPlan:
     """The smallest engine that reaches `rate`; or else, or without one, the fastest that fits."""
     sizing, best, obstacle = _Sizing(model, limits), None, None
-
-    def cycles(plan: SharedPlan) -> int:
-        return plan.latency_cycles if latency and not rate else plan.interval_cycles
-
     wanted = [array for array in ARRAYS if rate or math.prod(array) <= _MOST_UNASKED]
     arrays = [array for array in wanted if not sizing.shortage(*array)] or wanted[:1]
     for lanes, units in arrays if rate else arrays[::-1]:
         ideal = sizing.macs / (lanes * units)
-        if best and not rate and ideal > cycles(best) * _WORTH_DOUBLING:
+        if best and not rate and ideal > best.cycles(latency) * _WORTH_DOUBLING:
             break
         try:
             plan = sizing.plan(lanes, units)
@@ -65,7 +61,9 @@ def find_plan(
             continue
         if rate and plan.frames_per_second >= rate:
             return plan
-        if best is None or cycles(plan) < cycles(best) * (1 if rate else _WORTH_DOUBLING):
+        if best is None or plan.cycles(latency) < best.cycles(latency) * (
+            1 if rate else _WORTH_DOUBLING
+        ):
             best = plan
         elif not rate:
             break

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nearfab.accelerator.parts.arithmetic import levels
-from nearfab.accelerator.parts.dsps import DSP_TRAVEL
+from nearfab.accelerator.parts.dsps import WIDE_LATENCY
 from nearfab.accelerator.shared.passes import Pass, finish_cycles
 from nearfab.accelerator.shared.program import Runs
 from nearfab.accelerator.shared.spec import SLOTS, EngineSpec, Mode
@@ -63,8 +63,7 @@ def work_of(spec: EngineSpec, each: Pass, runs: Runs) -> Work:
 
 
 def _array_cycles(spec: EngineSpec) -> int:
-    travel = 0 if spec.fabric.dual_multiplier else 2 * DSP_TRAVEL
-    in_dsps = 2 + travel + levels(spec.lanes)
+    in_dsps = (2 if spec.fabric.dual_multiplier else WIDE_LATENCY) + levels(spec.lanes)
     in_logic = 1 + levels(spec.lanes * spec.widths.weight_bits // 2 + 1)
     return max(in_dsps * (spec.dsp_units > 0), in_logic * (spec.dsp_units < spec.units))
 

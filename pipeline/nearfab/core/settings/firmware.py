@@ -9,8 +9,9 @@ from nearfab.core.settings.section import Section
 
 
 class FirmwareSettings(Section):
-    style: Literal["auto", "streaming", "shared"] = "auto"
-    """An engine for each layer, or one for all in turn. "auto" takes what serves the goal."""
+    style: Literal["auto", "streaming", "shared", "systolic"] = "auto"
+    """An engine for each layer, one for all in turn, or one row of DSPs for a chain of dense layers.
+    "auto" takes what serves the goal."""
     goal: Literal["rate", "latency"] = "rate"
     """What to make best: the frames a second, or the time that one frame alone takes."""
     frames_per_second: PositiveFloat | None = None
