@@ -10,7 +10,7 @@ from nearfab.core.settings.section import Section
 
 class FirmwareSettings(Section):
     style: Literal["auto", "streaming", "shared", "systolic"] = "auto"
-    """An engine for each layer, one for all in turn, or one row of DSPs for a chain of dense layers.
+    """An engine for each layer, one for all in turn, or one row of DSPs for dense layers alone.
     "auto" takes what serves the goal."""
     goal: Literal["rate", "latency"] = "rate"
     """What to make best: the frames a second, or the time that one frame alone takes."""
