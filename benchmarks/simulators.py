@@ -38,6 +38,11 @@ module through(input PACKAGEPIN, REFERENCECLK, RESETB, BYPASS, output PLLOUTGLOB
     assign PLLOUTGLOBAL = PACKAGEPIN, LOCK = 1;
 endmodule
 """
+CXXRTL = """
+#include "model.h"
+template <size_t N> uint32_t &word(cxxrtl::value<N> &port) { return port.data[0]; }
+template <size_t N> uint32_t &word(cxxrtl::wire<N> &port) { return port.curr.data[0]; }
+"""
 BOARD = """
 #include "board.h"
 #include "design.h"
@@ -79,7 +84,7 @@ def with_cxxrtl(verilog: str, top: str, harness: Path, folder: Path) -> Path:
     model = f"cxxrtl_design::p_{top.replace('_', '__')}"
     # A second step brings the outputs up to date after the edge.
     step = "m.step(), m.step()"
-    text = adapter(verilog, '#include "model.h"', model, "m.p_{1}.data[0]", step)
+    text = adapter(verilog, CXXRTL, model, "word(m.p_{1})", step)
     (folder / "design.h").write_text(text.replace(f"= 0, {step}", "= 0, m.step()"))
     runtime = tools.yosys_share() / "include/backends/cxxrtl/runtime"
     options = ["-O1", "-DNDEBUG", f"-I{runtime}", *flags(folder)]
@@ -101,7 +106,7 @@ def with_verilator(verilog: str, top: str, harness: Path, folder: Path) -> Path:
 def with_ours(verilog: str, top: str, harness: Path, folder: Path) -> Path:
     for header in (HW / "sim").glob("*.h"):
         (folder / header.name).write_text(header.read_text())
-    return compiled.build([verilog], top, harness, {"HAS_PROGRAM": 0})
+    return compiled.build([verilog], top, harness, {"HAS_PROGRAM": 0}, mostly_idle=top == "top")
 
 
 BUILDS: dict[str, Build] = {

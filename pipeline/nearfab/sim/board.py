@@ -67,7 +67,9 @@ class SimulatedBoard:
         defines = {"PROGRAM": int(bool(info.weights))}
         core = compiled.load([folder / CORE_VERILOG], CORE_MODULE, SIM / "core_pins.cpp", defines)
         defines |= {"CAMERA": int(bool(info.camera)), "SPI": int(info.host == "spi")}
-        link = compiled.load([modules[LINK_MODULE]], LINK_MODULE, SIM / "link.cpp", defines)
+        link = compiled.load(
+            [modules[LINK_MODULE]], LINK_MODULE, SIM / "link.cpp", defines, mostly_idle=True
+        )
         core.core_open.restype = link.board_open.restype = c_void_p
         state = c_void_p(core.core_open())
         inner, closings = (state, core.core_cycle), [(core.core_close, state)]

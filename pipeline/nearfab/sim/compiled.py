@@ -21,8 +21,9 @@ def load(
     top: str,
     harness: Path,
     defines: Mapping[str, int] | None = None,
+    mostly_idle: bool = False,
 ) -> ctypes.CDLL:
-    return ctypes.CDLL(str(build(sources, top, harness, defines)))
+    return ctypes.CDLL(str(build(sources, top, harness, defines, mostly_idle)))
 
 
 def build(
@@ -30,6 +31,7 @@ def build(
     top: str,
     harness: Path,
     defines: Mapping[str, int] | None = None,
+    mostly_idle: bool = False,
 ) -> Path:
     """Returns the library's path in the cache. A source is a Verilog file, or Verilog text.
 
@@ -46,7 +48,7 @@ def build(
         (folder / "design.v").write_text(verilog)
         tools.yosys(script, folder)
         netlist = json.loads((folder / "design.json").read_bytes())
-        header, source = netlist_cpp.translate(netlist["modules"][top])
+        header, source = netlist_cpp.translate(netlist["modules"][top], mostly_idle)
         # Hidden symbols keep two designs in one process apart.
         hidden = f"#pragma GCC visibility push(hidden)\n{header}#pragma GCC visibility pop\n"
         (folder / "design.h").write_text(hidden)
@@ -56,7 +58,7 @@ def build(
             (folder / name).unlink()
 
     translator = Path(netlist_cpp.__file__).read_bytes()
-    inputs = (verilog, script, _FLAGS, translator, tools.YOSYS.version())
+    inputs = (verilog, script, _FLAGS, translator, mostly_idle, tools.YOSYS.version())
     design = native.cached(inputs, compile_design)
     macros = [f"-D{name}={value}" for name, value in (defines or {}).items()]
     return native.library(harness, [*_FLAGS, *macros, f"-I{design}", str(design / "design.o")])

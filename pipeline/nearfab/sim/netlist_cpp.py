@@ -5,10 +5,15 @@ edges, around $ff cells. Those take their inputs at every event, of either clock
 
 Every value is a plain 64-bit integer and every function is short, because compile time is most of
 a simulation's cost: CXXRTL's templates take the compiler minutes for a mid-sized accelerator.
+
+In a design that is mostly idle, each register has a function of its own, and a bit of `stale`. The
+function runs only if something that it reads has changed.
 """
 
 from __future__ import annotations
 
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,6 +53,8 @@ struct Design {{
 
     uint64_t state[2][{registers}], memory[{memory}] = {{}};
     int current = 0;
+    uint64_t stale[{stale_words}] = {{}};
+    uint32_t seen[{inputs}] = {{}};
 }};
 """
 _SOURCE = """\
@@ -65,6 +72,7 @@ Design::Design() {{
     static const u initial[] = {{{initial}}};
     memcpy(state[0], initial, sizeof initial);
 {fills}
+{start}
     settle();
 }}
 void Design::settle() {{
@@ -78,7 +86,7 @@ bool Design::tick() {{
     bool changed = false;
 {tick}
     settle();
-    return changed || memcmp(s, n, sizeof state[0]);
+    return changed{compare};
 }}
 void Design::before_other_clock() {{
     const u *s = state[current];
@@ -87,11 +95,19 @@ void Design::before_other_clock() {{
 {sample}
 }}
 """
+_RUN_STALE = """\
+    static bool (*const parts[])(Design &, const u *, u *) = {{{parts}}};
+    u due[sizeof stale / 8];
+    memcpy(due, stale, sizeof stale), memset(stale, 0, sizeof stale);
+    for (unsigned word = 0; word < sizeof stale / 8; word++)
+        for (u bits = due[word]; bits; bits &= bits - 1)
+            parts[64 * word + __builtin_ctzll(bits)](*this, s, n);
+    for (u word : stale) changed |= word != 0;"""
 
 
-def translate(module: Json) -> tuple[str, str]:
+def translate(module: Json, mostly_idle: bool = False) -> tuple[str, str]:
     """design.h and design.cpp. Each port is a member: an array of 32-bit words, lowest first."""
-    return _Model(module).texts()
+    return _Model(module, mostly_idle).texts()
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,6 +116,8 @@ class _Value:
 
     width: int
     expression: Callable[[_Function], str]
+    source: str = ""
+    """The port, register or memory that it is read from, if any."""
 
 
 @dataclass
@@ -109,10 +127,12 @@ class _Function:
     drivers: dict[Bit, tuple[_Value, int]]
     lines: list[str] = field(default_factory=list)
     names: dict[_Value, str] = field(default_factory=dict)
+    sources: set[str] = field(default_factory=set)
 
     def name(self, value: _Value) -> str:
         if value not in self.names:
             expression = value.expression(self)
+            self.sources.add(value.source)
             self.names[value] = f"v{len(self.names)}"
             self.lines.append(f"u {self.names[value]} = {expression};")
         return self.names[value]
@@ -149,18 +169,18 @@ class _Function:
 
 
 class _Model:
-    def __init__(self, module: Json) -> None:
-        self._module = module
+    def __init__(self, module: Json, mostly_idle: bool) -> None:
+        self._module, self._mostly_idle = module, mostly_idle
         self._drivers: dict[Bit, tuple[_Value, int]] = {}
         self._clocks: set[tuple[Bit, int]] = set()
         self._registers: list[tuple[Bits, Bits]] = []
         self._unclocked: set[int] = set()
-        self._writes: list[Callable[[_Function], str]] = []
+        self._writes: dict[str, list[Callable[[_Function], str]]] = {}
         self._tables: list[str] = []
         self._fills: list[str] = []
         self._memory_words = 0
         for name, word, bits in self._ports("input"):
-            self._drive(bits, lambda f, word=word, name=name: f"d.{name}[{word}]", masked=True)
+            self._drive(bits, lambda f, at=f"d.{name}[{word}]": at, True, f"{name}[{word}]")
         for cell in module["cells"].values():
             self._add(cell["type"], cell["connections"], numbers(cell["parameters"]))
         if len(self._clocks) > 1 or any(not rising for _, rising in self._clocks):
@@ -171,9 +191,18 @@ class _Model:
         updates: tuple[list[tuple[str, Bits]], ...] = ([], [])
         for at, (_, after) in enumerate(self._registers):
             updates[at in self._unclocked].append((f"n[{at}]", after))
-        settle, sample = self._functions(outputs), self._functions(updates[1])
-        tick = [*sample, *self._functions(updates[0]), self._write_function()]
-        calls = [f"part{at}(*this, s, n);" for at in range(len(settle) + len(tick))]
+        settle = self._functions(outputs)
+        clocked, sample = map(self._tracked if self._mostly_idle else self._functions, updates)
+        tick = [*sample, *clocked, *self._write_functions()]
+        parts = [f"part{at}" for at in range(len(settle) + len(tick))]
+        calls = [f"{part}(*this, s, n);" for part in parts]
+        inputs = [f"{name}[{word}]" for name, word, _ in self._ports("input")]
+        ticks = [f"changed |= {call}" for call in calls[len(settle) :]]
+        if self._mostly_idle:
+            ticks = [
+                f"if (Design &d = *this; seen[{at}] != {port}) {{ seen[{at}] = {port}; @{port}@ }}"
+                for at, port in enumerate(inputs)
+            ] + [_RUN_STALE.format(parts=", ".join(parts[len(settle) :]))]
         ones = ones_at_start(self._module)
         initial = [sum((bit in ones) << at for at, bit in enumerate(q)) for q, _ in self._registers]
         header = _HEADER.format(
@@ -183,8 +212,10 @@ class _Model:
             ),
             registers=max(len(self._registers), 1),
             memory=max(self._memory_words, 1),
+            stale_words=len(tick) // WORD + 1,
+            inputs=len(inputs),
         )
-        return header, _SOURCE.format(
+        source = _SOURCE.format(
             tables="\n".join(self._tables),
             functions="\n".join(
                 f"PART part{at}(Design &d, const u *s, u *__restrict n) {{\nbool changed = false;\n"
@@ -196,8 +227,11 @@ class _Model:
             fills="\n".join(self._fills),
             settle="\n".join(calls[: len(settle)]),
             sample="\n".join(calls[len(settle) :][: len(sample)]),
-            tick="\n".join(f"changed |= {call}" for call in calls[len(settle) :]),
+            tick="\n".join(ticks),
+            start=f"for (int at = 0; at < {len(tick)}; at++) stale[at / 64] |= 1ull << at % 64;",
+            compare="" if self._mostly_idle else " || memcmp(s, n, sizeof state[0])",
         )
+        return header, _with_marks(source, tick if self._mostly_idle else [])
 
     def _ports(self, direction: str) -> Iterator[tuple[str, int, Bits]]:
         for name, port in self._module["ports"].items():
@@ -214,18 +248,37 @@ class _Model:
             functions[-1].lines.append(f"{target} = {source};")
         return functions
 
-    def _write_function(self) -> _Function:
-        """It runs last, and reads all that it needs before it writes any memory."""
-        function = _Function(self._drivers)
-        statements = [write(function) for write in self._writes]
-        function.lines += statements
-        return function
+    def _tracked(self, assignments: list[tuple[str, Bits]]) -> list[_Function]:
+        """Each runs once more after its register changes, so both copies of the state agree."""
+        functions = []
+        for target, bits in assignments:
+            before = f"s{target[1:]}"
+            functions.append(function := _Function(self._drivers, sources={before}))
+            after = function.read(bits)
+            function.lines.append(f"if (({target} = {after}) != {before}) {{ @{before}@ }}")
+        return functions
 
-    def _drive(self, bits: Bits, expression: Callable[..., str], masked: bool = False) -> None:
+    def _write_functions(self) -> list[_Function]:
+        """They run last. If a write follows from a read, all reads come before any write."""
+
+        def together(writes: list[Callable[[_Function], str]]) -> _Function:
+            function = _Function(self._drivers)
+            statements = [write(function) for write in writes]
+            function.lines += statements
+            return function
+
+        whole = together([write for writes in self._writes.values() for write in writes])
+        if self._mostly_idle and whole.sources.isdisjoint(self._writes):
+            return [together(writes) for writes in self._writes.values()] or [whole]
+        return [whole]
+
+    def _drive(
+        self, bits: Bits, expression: Callable[..., str], masked: bool = False, source: str = ""
+    ) -> None:
         def within_width(function: _Function) -> str:
             return f"({expression(function)}) & {_mask(len(bits))}"
 
-        value = _Value(len(bits), within_width if masked else expression)
+        value = _Value(len(bits), within_width if masked else expression, source)
         self._drivers.update((bit, (value, at)) for at, bit in enumerate(bits))
 
     def _add(self, kind: str, pins: dict[str, Bits], settings: Json) -> None:
@@ -238,7 +291,7 @@ class _Model:
                     self._unclocked.add(at)
                 else:
                     self._clocks.add((pins["CLK"][0], settings["CLK_POLARITY"]))
-                self._drive(now, lambda f, at=at: f"s[{at}]")
+                self._drive(now, lambda f, at=at: f"s[{at}]", source=f"s[{at}]")
                 self._registers.append((now, after))
         elif not kind.startswith("$") or "Y" not in pins:
             raise BadInput(f"The simulator has no model for a {kind} cell.")
@@ -277,10 +330,11 @@ class _Model:
                 self._memory_words += depth
             memory = _Memory(place, depth, settings["OFFSET"])
             for address, data in readers:
-                self._drive(data[part], memory.reader(address))
-            self._writes += [
-                memory.writer(at, data[part], mask[part]) for at, data, mask in writers
-            ]
+                self._drive(data[part], memory.reader(address), source=place)
+            if writers:
+                self._writes[place] = [
+                    memory.writer(at, data[part], mask[part]) for at, data, mask in writers
+                ]
 
 
 @dataclass(frozen=True)
@@ -302,8 +356,21 @@ class _Memory:
         return lambda f: (
             f"if (u mask = {f.read(mask)}, at = {f.read(address)} - {self.offset}; "
             f"mask && at < {self.depth}) {{ u flip = ({self.place}[at] ^ {f.read(data)}) & mask; "
-            f"{self.place}[at] ^= flip; changed |= flip != 0; }}"
+            f"{self.place}[at] ^= flip; if (flip) {{ changed = true; @{self.place}@ }} }}"
         )
+
+
+def _with_marks(source: str, functions: list[_Function]) -> str:
+    """Replaces each @name@ with statements that make the functions which read it stale."""
+    readers: dict[str, Counter[int]] = defaultdict(Counter)
+    for at, function in enumerate(functions):
+        for name in function.sources:
+            readers[name][at // WORD] |= 1 << at % WORD
+
+    def marks(found: re.Match[str]) -> str:
+        return "".join(f"d.stale[{at}] |= {bits:#x}ull;" for at, bits in readers[found[1]].items())
+
+    return re.sub("@(.*?)@", marks, source)
 
 
 def _cell(f: _Function, kind: str, pins: dict[str, Bits], settings: Json, low: int) -> str:

@@ -21,7 +21,9 @@ def open_store(
         "TABLE": int("output table_valid" in verilog),
         "FULL_RATE_FLASH": int(memories.cells.cycles_per_flash_clock == 1),
     }
-    library = compiled.load([verilog], STORE_MODULE, HW / "sim/store.cpp", defines)
+    library = compiled.load(
+        [verilog], STORE_MODULE, HW / "sim/store.cpp", defines, mostly_idle=True
+    )
     library.store_open.restype = c_void_p
     engine = c_uint32.from_buffer_copy(bytes.fromhex(info.design))
     return library, c_void_p(library.store_open(core, core_cycle, *memories.cycle, engine))
