@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # No test downloads a backbone, or depends on those that this machine has.
+    cache = tempfile.TemporaryDirectory()
+    config.add_cleanup(cache.cleanup)
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=cache.name)
     config.addinivalue_line("markers", "needs(*names): programs on PATH, or absolute paths")
 
 

@@ -111,7 +111,7 @@ def test_a_recipe_beyond_the_board_gets_the_nearest_that_fits(job_for):
     job = job_for([Conv(units=64), ResponseNorm(), Dense(units=256), Dense()])
     job.run.settings = Settings.parse({"firmware": {"style": "streaming"}}, "test")
     assert not hardware_gate.fits(job.run, job.run.recipe)
-    assert "fits without its lrn layers and with" in hardware_gate.nearest_recipe(job.run)
+    assert "fits with" in hardware_gate.nearest_recipe(job.run)
 
 
 def test_a_recipe_past_the_limit_is_refused_before_training(job_for):

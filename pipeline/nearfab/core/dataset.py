@@ -28,6 +28,8 @@ class Dataset:
     """The usual shape of the source's images, if it is known."""
     validation_groups: NDArray[np.int64] | None = field(default=None, kw_only=True)
     """A number for each validation image, which its copies and fellow frames share."""
+    outliers: Images | None = field(default=None, kw_only=True)
+    """Images of none of the classes. Training teaches the network to favour no class for them."""
 
     @property
     def shape(self) -> tuple[int, int, int]:

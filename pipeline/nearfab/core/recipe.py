@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -24,6 +25,7 @@ from pydantic import (
 from nearfab.core import network as ir
 from nearfab.core.errors import BadInput
 from nearfab.core.files import MODELS
+from nearfab.core.functions import HARD_SIGMOID, HARD_SWISH
 from nearfab.core.network import INPUT, Activation, Network, Pads, Pair, Shape, Window
 from nearfab.core.response_norm import response_norm
 from nearfab.core.settings.section import Section, Stored
@@ -43,6 +45,7 @@ ACTIVATIONS = {
     "leaky_relu": Activation(slope=0.125),
     "linear": ir.LINEAR,
 }
+"""Those that are part of a layer. A hard-swish is a table after it."""
 ActivationName = Literal["relu", "relu6", "leaky_relu", "linear"]
 Extent = Annotated[int, Field(gt=0, le=MAX_SIZE)]
 Size = Annotated[
@@ -58,6 +61,8 @@ class Step(Section):
 
     name: str = Field("", pattern=r"^([a-z][a-z0-9]*)?$")
     """The default counts the layers of a kind: conv1, pool1, conv2, dense1."""
+    input: str | None = None
+    """The earlier layer that this one reads. The default is the one before it."""
     companion: bool = False
     """Under deep supervision, put a companion classifier here. The default is after each block."""
     gamma: NonNegativeFloat | None = None
@@ -71,10 +76,13 @@ class Step(Section):
 class Weighted(Step):
     units: int | None = Field(None, gt=0, le=MAX_UNITS)
     """Outputs. The classifier, which is the last layer with weights, leaves it out."""
-    activation: ActivationName | None = None
+    activation: ActivationName | Literal["hard_swish"] | None = None
     """The default is "relu", and "linear" for the classifier."""
     batch_norm: Literal["before", "after", "none"] | None = None
-    """Before or after the activation. The default is "before" for a hidden conv, else "none"."""
+    """Before or after the activation. The default is "before" for a hidden conv, else "none".
+
+    A backbone's norms are folded into its weights, so a pretrained recipe has none by default.
+    """
     weight_bits: int | None = Field(None, ge=2, le=8)
     """Fixes the width of the weights, which quantize would otherwise choose."""
     activation_bits: int | None = Field(None, ge=2, le=8)
@@ -87,7 +95,7 @@ class Weighted(Step):
             ir.Conv(
                 name=self.name,
                 inputs=(source,),
-                activation=ACTIVATIONS[self.activation],
+                activation=ACTIVATIONS.get(self.activation, ir.LINEAR),
                 weights=_blank(*window.kernel, shape[2] // groups, self.units),
                 bias=bias,
                 stride=window.stride,
@@ -95,10 +103,13 @@ class Weighted(Step):
                 groups=groups,
             )
         ]
+        if self.activation == "hard_swish":
+            name = f"{self.name}_hard_swish"
+            layers.append(ir.Table.plain(name, self.name, HARD_SWISH, self.units))
         if self.batch_norm == "after":
-            scale, name = _blank(1, 1, 1, self.units), f"{self.name}_norm"
+            scale, name, last = _blank(1, 1, 1, self.units), f"{self.name}_norm", layers[-1].name
             layers.append(
-                ir.Conv(name=name, inputs=(self.name,), weights=scale, bias=bias, groups=self.units)
+                ir.Conv(name=name, inputs=(last,), weights=scale, bias=bias, groups=self.units)
             )
         return layers
 
@@ -158,6 +169,38 @@ class Add(Step):
     activation: ActivationName = "relu"
 
 
+class Excite(Step):
+    """Squeeze-and-excite: scales each channel by a gate from 0 to 1, made from the map's means."""
+
+    type: Literal["excite"] = "excite"
+    units: int = Field(gt=0, le=MAX_UNITS)
+    """Between the two dense layers that make the gates."""
+
+    def lower(self, source: str, shape: Shape) -> list[ir.Layer]:
+        mean, reduce, expand, gate = (
+            f"{self.name}_{part}" for part in ("mean", "reduce", "expand", "gate")
+        )
+        channels = shape[2]
+        return [
+            ir.Pool(name=mean, inputs=(source,), kind="average", window=Window(shape[:2])),
+            ir.Conv(
+                name=reduce,
+                inputs=(mean,),
+                activation=ir.RELU,
+                weights=_blank(1, 1, channels, self.units),
+                bias=_blank(self.units),
+            ),
+            ir.Conv(
+                name=expand,
+                inputs=(reduce,),
+                weights=_blank(1, 1, self.units, channels),
+                bias=_blank(channels),
+            ),
+            ir.Table.plain(gate, expand, HARD_SIGMOID, channels),
+            ir.Product(name=self.name, inputs=(source, gate)),
+        ]
+
+
 class Dropout(Step):
     type: Literal["dropout"] = "dropout"
     rate: float = Field(0.5, ge=0, lt=1)
@@ -178,13 +221,27 @@ class ResponseNorm(Step):
         return response_norm(self.name, source, shape[2], self.size, *scaling)
 
 
-AnyStep = Annotated[Conv | Dense | Pool | Add | Dropout | ResponseNorm, Field(discriminator="type")]
+AnyStep = Annotated[
+    Conv | Dense | Pool | Add | Excite | Dropout | ResponseNorm, Field(discriminator="type")
+]
+
+
+class Pretrained(Section):
+    """A backbone. Layers that have the names of its layers start from its weights."""
+
+    source: str = Field(min_length=1)
+    """A name on the Hugging Face hub, or a folder."""
+    sha256: str | None = Field(None, pattern=r"^[0-9a-f]{64}$")
+    """Of its model.safetensors. Other weights are refused."""
 
 
 class Recipe(Stored):
     description: str = ""
     image_size: Size | None = None
     """The size that images are brought to, for a network that needs one."""
+    image_fit: Literal["stretch", "crop", "pad"] = "crop"
+    """How an image of other proportions is brought to that size."""
+    pretrained: Pretrained | None = None
     layers: tuple[AnyStep, ...]
     train: Method = Method()
     """Training settings that suit this network. The user's own come first."""
@@ -210,7 +267,14 @@ class Recipe(Stored):
                 raise ValueError(f"the name {name!r} is taken")
             if isinstance(entry, Add) and entry.skip not in earlier:
                 raise ValueError(f"layer {name!r} adds {entry.skip!r}, which is no earlier layer")
+            if entry.input is not None and entry.input not in earlier:
+                raise ValueError(f"layer {name!r} reads {entry.input!r}, which is no earlier layer")
             earlier.add(name)
+        read = {getattr(step, "skip", None) for step in self.layers}
+        read |= {step.input for step in self.layers}
+        for (name, _), (_, after) in pairwise(self._named):
+            if after.input and name not in read:
+                raise ValueError(f"no layer reads {name!r}")
         return self
 
     @property
@@ -230,7 +294,7 @@ class Recipe(Stored):
             filled: dict[str, Any] = {"name": name}
             if isinstance(step, Weighted):
                 hidden = name != classifier
-                normed = hidden and isinstance(step, Conv)
+                normed = hidden and isinstance(step, Conv) and not self.pretrained
                 filled["units"] = step.units or classes
                 filled["activation"] = step.activation or ("relu" if hidden else "linear")
                 filled["batch_norm"] = step.batch_norm or ("before" if normed else "none")
@@ -245,6 +309,7 @@ class Recipe(Stored):
         layers: list[ir.Layer] = []
         shapes, outputs, source = {INPUT: shape}, {INPUT: INPUT}, INPUT
         for step in self.steps(classes):
+            source = outputs[step.input] if step.input else source
             lowered = step.lower(source, shapes[source])
             if isinstance(step, Add):
                 inputs, activation = (source, outputs[step.skip]), ACTIVATIONS[step.activation]
@@ -285,9 +350,12 @@ class Recipe(Stored):
         return {name: bits for name, step in self._named if (bits := getattr(step, field, None))}
 
     def save(self, path: Path) -> None:
-        values = self.model_dump(exclude_defaults=True, exclude={"layers", "train"})
+        values = self.model_dump(exclude_defaults=True, exclude={"layers", "pretrained", "train"})
         text = tomli_w.dumps({"format": self.format, **values})
         text += "\nlayers = [\n" + "".join(map(_row, self.layers)) + "]\n"
+        if self.pretrained:
+            start = self.pretrained.model_dump(exclude_none=True)
+            text += "\n" + tomli_w.dumps({"pretrained": start})
         if method := self.train.model_dump(exclude_none=True):
             text += "\n" + tomli_w.dumps({"train": method})
         path.write_text(text, encoding="utf-8")

@@ -12,14 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.core.dataset import Dataset, Split
+from nearfab.core.duplicates import without_duplicates
 from nearfab.core.neighbours import class_by_class
 from nearfab.core.preparation import Preparation, Shape, describe, with_channels
 from nearfab.core.settings.data import DataSettings
+from nearfab.core.sizes import SAMPLE, Sizer, SizeTrial
 from nearfab.data import cache, splits
 from nearfab.data.decode import Decoded, decode, prepare
 from nearfab.data.parts import ROLES
 from nearfab.data.selection import Selection, select
-from nearfab.data.sizes import SAMPLE, SizeTrial, choose_size, sizes_for
+from nearfab.data.sizes import BACKBONE_SIDES, choose_size, resized, sizes_for
 from nearfab.data.sources import Sources
 
 REVISION = 3
@@ -88,34 +90,54 @@ def load_dataset(
     seed: int = 0,
     shape: Shape | None = None,
     outputs: int | None = None,
+    sizer: Sizer | None = None,
 ) -> LoadedDataset:
     """Reads, prepares, splits and shuffles a dataset: by default, the embedded sample.
 
     `shape` and `outputs` are an imported model's input shape and number of logits. Such a model's
     samples may come without labels: there are then no classes, and every label is -1.
+    Where large images are shrunk, `sizer` may choose their size.
     """
     if not isinstance(source, DataSettings):
         source = DataSettings.parse({} if source is None else {"source": source}, "data")
     decoded = _decoded(source, shape, outputs)
     selection = select(decoded, source, seed)
-    sizes = [] if shape or source.size else _try_sizes(source, decoded, selection)
-    for larger in (trial["size"] for trial in sizes[1:] if trial["chosen"]):
-        decoded = _decoded(source.model_copy(update={"size": tuple(larger)}), shape, outputs)
+    sizes = [] if shape or source.size else _try_sizes(source, decoded, selection, sizer)
+    if sizes and (size := _chosen(sizes)) != decoded.preparation.shape[:2]:
+        decoded = _decoded(source.model_copy(update={"size": size}), shape, outputs)
     return replace(_assembled(decoded, selection), sizes=sizes)
 
 
-def _try_sizes(settings: DataSettings, decoded: Decoded, selection: Selection) -> list[SizeTrial]:
+def _chosen(trials: list[SizeTrial]) -> tuple[int, int]:
+    height, width = next(trial["size"] for trial in trials if trial["chosen"])
+    return height, width
+
+
+def _try_sizes(
+    settings: DataSettings, decoded: Decoded, selection: Selection, sizer: Sizer | None
+) -> list[SizeTrial]:
     """Only training images have a say, and only if they had to be shrunk."""
     *size, channels = decoded.preparation.shape
     height, width, _ = decoded.original
     if size == [height, width] or not decoded.classes:
         return []
-    sizes = sizes_for((height, width, channels), sum(map(len, decoded.splits.values())))
+    original, images = (height, width, channels), sum(map(len, decoded.splits.values()))
+    sizes, larger = sizes_for(original, images), sizes_for(original, images, BACKBONE_SIDES)
     if len(sizes) < 2:
         return []
     _, rows = selection.rows["train"]
     order = class_by_class(decoded.splits["train"].labels[rows], np.random.default_rng(0))
-    return choose_size(_training_sample(settings, decoded, rows[order[:SAMPLE]], sizes[-1]), sizes)
+    largest = max(sizes[-1], larger[-1]) if sizer else sizes[-1]
+    # A copy is its original's nearest neighbour at any size.
+    sample = without_duplicates(_training_sample(settings, decoded, rows[order[:SAMPLE]], largest))
+
+    def at(size: tuple[int, int]) -> Split:
+        return Split(resized(sample.images, size), sample.labels)
+
+    usual = choose_size(at(sizes[-1]), sizes)
+    if not (sizer and decoded.preparation.is_picture):
+        return usual
+    return sizer(at(_chosen(usual)), map(at, larger), len(rows), len(decoded.classes)) or usual
 
 
 def _training_sample(

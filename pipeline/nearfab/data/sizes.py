@@ -5,23 +5,22 @@ place. The strength of edges and spots, wherever they are, shows textures and sm
 """
 
 import math
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from nearfab.core.dataset import Images, Split
-from nearfab.core.duplicates import without_duplicates
 from nearfab.core.neighbours import weighted_false_labels
 from nearfab.core.network import Pair, Shape
+from nearfab.core.sizes import SizeTrial
 from nearfab.core.texture import texture
 
 Array = NDArray[Any]
 
-SAMPLE = 600
-"""Training images to judge by."""
 _SIDES = (32, 48, 64, 96, 128)
+BACKBONE_SIDES = (48, 64, 80, 96, 128, 160)
 _MOST_BYTES = 1 << 31
 """A dataset gets no size above the smallest at which it would take more."""
 _NEIGHBOURS = 10
@@ -32,12 +31,6 @@ _TELLING, _UNTOLD = 0.5, 2
 size is at least the third, which trains better on photos and costs no more behind a stride."""
 
 
-class SizeTrial(TypedDict):
-    size: list[int]
-    false_labels: float
-    chosen: bool
-
-
 def in_proportion(height: int, width: int, side: int) -> Pair:
     """A size with about as many pixels as a square of that `side`."""
     scale = side / math.sqrt(height * width)
@@ -45,22 +38,20 @@ def in_proportion(height: int, width: int, side: int) -> Pair:
     return max(4, 4 * round(height * scale / 4)), max(4, 4 * round(width * scale / 4))
 
 
-def sizes_for(original: Shape, images: int) -> list[Pair]:
+def sizes_for(original: Shape, images: int, sides: tuple[int, ...] = _SIDES) -> list[Pair]:
     """The sizes to consider for so many images, the smallest first."""
     height, width, channels = original
     most = min(height * width, _MOST_BYTES / (images * channels))
-    sides = [side for side in _SIDES if side == _SIDES[0] or side * side <= most]
-    return [in_proportion(height, width, side) for side in sides]
+    allowed = (side for side in sides if side == sides[0] or side * side <= most)
+    return [in_proportion(height, width, side) for side in allowed]
 
 
 def choose_size(sample: Split, sizes: list[Pair]) -> list[SizeTrial]:
-    """The evidence for each of `sizes`. `sample` holds training images at the last of them."""
-    # A copy is its original's nearest neighbour at any size.
-    sample = without_duplicates(sample)
+    """The evidence for each of `sizes`. `sample` holds distinct images at the last of them."""
     textures: list[Array] = []
     false = []
     for size in sizes:
-        images = _resized(sample.images, size)
+        images = resized(sample.images, size)
         # A network sees the coarser scales too.
         textures += texture(images)
         views = images.mean(axis=3, dtype=np.float32).reshape(len(images), -1), np.hstack(textures)
@@ -82,13 +73,13 @@ def choose_size(sample: Split, sizes: list[Pair]) -> list[SizeTrial]:
     ]
 
 
-def _resized(images: Images, size: Pair) -> Images:
+def resized(images: Images, size: Pair) -> Images:
     if images.shape[1:3] == size:
         return images
-    resized = np.empty((len(images), *size, images.shape[3]), np.uint8)
+    result = np.empty((len(images), *size, images.shape[3]), np.uint8)
     for index, channel in np.ndindex(len(images), images.shape[3]):
         plane = Image.fromarray(images[index, :, :, channel])
-        resized[index, :, :, channel] = np.asarray(
+        result[index, :, :, channel] = np.asarray(
             plane.resize(size[::-1], Image.Resampling.BILINEAR)
         )
-    return resized
+    return result

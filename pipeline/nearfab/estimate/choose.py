@@ -8,12 +8,13 @@ from nearfab.core.chip import Chip
 from nearfab.core.dataset import Dataset, Split
 from nearfab.core.errors import BadInput, DoesNotFit
 from nearfab.core.neighbours import draw, nearest_labels, reduction
-from nearfab.core.network import Shape
+from nearfab.core.network import Shape, format_shape
 from nearfab.core.recipe import Recipe
 from nearfab.core.settings.estimate import EstimateSettings
 from nearfab.estimate.budget import Budget, Candidate, budget_of, costed
 from nearfab.estimate.paper import paper_layers, paper_recipe
 from nearfab.estimate.pilots import Pilot
+from nearfab.estimate.pretrained import Offer, Start, consider, start_budget, start_candidates
 from nearfab.estimate.scaled import Task, scaled_candidates
 from nearfab.estimate.survey import Survey, false_labels_at_peaks, survey
 
@@ -26,6 +27,8 @@ class Estimate:
     survey: Survey
     sample: Split
     """The training images that were analysed."""
+    start: Start | None = None
+    """What was found of a pretrained backbone, if one was tried."""
 
     @property
     def recipe(self) -> Recipe:
@@ -45,15 +48,29 @@ def estimate(
     seed: int = 0,
     goals: Budget | None = None,
     pilot: Pilot | None = None,
+    offer: Offer | None = None,
 ) -> Estimate:
-    """Choose an architecture from the training images, and any `pilot`. Raises DoesNotFit."""
+    """Choose an architecture from the training images, and any `pilot`. Raises DoesNotFit.
+
+    Without an `offer` of a backbone, the network is one to train from scratch.
+    """
     settings = settings or EstimateSettings()
     random = np.random.default_rng(seed)
     sample = draw(dataset.train, random)
     found = survey(sample, random)
     found = replace(found, false_labels_at_peaks=false_labels_at_peaks(dataset.train, random))
     shape, classes, budget = dataset.shape, len(dataset.classes), budget_of(settings, chip)
-    if settings.strategy == "paper":
+    start = consider(offer, dataset.train, classes, start_budget(budget, goals)) if offer else None
+    if start and start.chosen:
+        candidates = start_candidates(start)
+    elif start and offer and offer.is_required:
+        raise DoesNotFit(
+            f"No cut of {start.backbone.source} keeps the budget at "
+            f"{start.budget.frames_per_second:g} frames/s on {format_shape(shape)} images. Use a "
+            "smaller backbone, another data.size, a lower estimate.frames_per_second or a larger "
+            "board."
+        )
+    elif settings.strategy == "paper":
         found = replace(found, levels=tuple(paper_layers(sample.images, seed=seed)))
         candidates = _paper_candidates(found, shape, classes, budget)
     else:
@@ -63,7 +80,7 @@ def estimate(
         raise BadInput(
             f"estimate.candidate is {settings.candidate}, but the last is {len(candidates)}."
         )
-    return Estimate(candidates, candidates[settings.candidate - 1], found, sample)
+    return Estimate(candidates, candidates[settings.candidate - 1], found, sample, start)
 
 
 def _paper_candidates(found: Survey, shape: Shape, classes: int, budget: Budget) -> list[Candidate]:

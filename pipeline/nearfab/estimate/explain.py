@@ -10,6 +10,7 @@ from nearfab.core.network import format_shape
 from nearfab.core.recipe import Conv, Pool, Recipe
 from nearfab.estimate.budget import Candidate
 from nearfab.estimate.choose import Estimate
+from nearfab.estimate.pretrained import Start
 from nearfab.estimate.rule import Array
 from nearfab.estimate.survey import UNITS_LEVEL, Level
 
@@ -22,6 +23,10 @@ def log10_bound(units: int, samples: ArrayLike, a: float = 1e-10, error: float =
 
 def describe(recipe: Recipe) -> str:
     """The layers in one line: "conv 8@3x3, pool 2x2, dense"."""
+    if recipe.pretrained:
+        stem, last = recipe.layers[0], recipe.layers[-3].name
+        doubled = ", first stride 1" * (isinstance(stem, Conv) and stem.stride == (1, 1))
+        return f"{recipe.pretrained.source} up to {last}{doubled}, global average, dense"
     words = []
     for step in recipe.layers:
         if isinstance(step, Conv):
@@ -53,6 +58,7 @@ def explain(estimate: Estimate) -> dict[str, Any]:
         "sample": len(estimate.sample),
         "pilots": estimate.candidates[0].pilots,
         "reasons": _reasons(estimate),
+        "start": _start(estimate.start) if estimate.start else None,
         "candidates": [
             _candidate(rank, each) | {"chosen": each is estimate.chosen}
             for rank, each in enumerate(estimate.candidates, 1)
@@ -63,6 +69,40 @@ def explain(estimate: Estimate) -> dict[str, Any]:
             "log10": {str(k): log10_bound(k, samples).tolist() for k in (10, 50, 100, 250, units)},
         },
     }
+
+
+def _start(start: Start) -> dict[str, Any]:
+    cuts = [
+        {
+            "layer": cut.layer,
+            "stem_stride": cut.stem_stride,
+            "macs": cut.network.macs,
+            "false_labels": cut.false_labels,
+            "fits": cut.fits,
+            "chosen": cut is start.chosen,
+        }
+        for cut in start.cuts
+    ]
+    return {**start.backbone.credit, "untrained": start.untrained, "cuts": cuts}
+
+
+def _start_reasons(start: Start) -> list[str]:
+    source, chosen, rate = start.backbone.source, start.chosen, start.budget.frames_per_second
+    fitting = [cut.false_labels for cut in start.cuts if cut.fits]
+    if not fitting:
+        return [f"Pretrained start: no cut of {source} keeps the budget at {rate:g} frames/s."]
+    found = (
+        f"Pretrained start: untrained features leave {start.untrained:.1%} false labels, and the "
+        f"best cut of {source} that reaches {rate:g} frames/s leaves {min(fitting):.1%}."
+    )
+    if not chosen:
+        return [f"{found} That is not clearly fewer, so a small network is trained from scratch."]
+    return [
+        found,
+        f"Cut: {chosen.layer} is the cheapest within a point of that, at {chosen.false_labels:.1%}."
+        + " The first conv does not stride, so later layers see the image twice as large."
+        * (chosen.stem_stride == 1),
+    ]
 
 
 def _level(level: Level) -> dict[str, Any]:
@@ -90,7 +130,9 @@ def _candidate(rank: int, candidate: Candidate) -> dict[str, Any]:
 
 def _reasons(estimate: Estimate) -> list[str]:
     survey, network = estimate.survey, estimate.chosen.network
-    reasons = []
+    reasons = _start_reasons(estimate.start) if estimate.start else []
+    if estimate.recipe.pretrained:
+        return reasons
     for number, level in enumerate(survey.levels, 1):
         mask, false = format_shape(level.mask), level.mask_map[level.mask[0] - 1, level.mask[1] - 1]
         choice = "has the most votes" if level.votes else "is the knee of the map"

@@ -87,6 +87,9 @@ def _starts(
         if any(other.name == board.name and other != board for other in loaded):
             raise BadInput(f"Two boards are named {board.name}. Give each file a name of its own.")
     starts, remembered = {}, {}
+    # A backbone would choose another image size for each board, and trials share one dataset.
+    settings = {"estimate.pretrained": "off", **options.get("settings", {})}
+    options = options | {"settings": settings}
     for board, given in zip(loaded, boards, strict=True):
         run_until(PIPELINE, "data", store.base.root, data, options | {"board": given})
         config = RememberedOptions.of(store.base).parse()
@@ -95,6 +98,8 @@ def _starts(
                 "A sweep chooses its own networks and plans. Clear the setting with --set model= "
                 "or --set firmware.plan="
             )
+        if config.estimate.pretrained != "off":
+            raise BadInput("A sweep trains from scratch. Leave estimate.pretrained unset.")
         starts[board.name], remembered[board.name] = store.base_files(), config.board
     return starts, list(remembered.values())
 

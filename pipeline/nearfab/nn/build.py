@@ -2,7 +2,8 @@
 
 Both have the same layers under the same names. The one for training runs each max-pool straight
 after its conv, so that batch norm and the activation see a quarter of the values. They are rising
-functions, since the norm's scale is kept from going negative, so the result is the same.
+functions, since the norm's scale is kept from going negative, so the result is the same. A
+hard-swish dips before it rises, so it keeps the recipe's order.
 """
 
 import math
@@ -78,17 +79,22 @@ class _Builder:
     def build(self, recipe: Recipe, dataset: Dataset, tapped: set[str]) -> tuple[Tensor, Tensor]:
         todo = recipe.steps(len(dataset.classes))
         shared = tapped | {step.skip for step in todo if isinstance(step, steps.Add)}
+        shared |= {step.input for step in todo if step.input}
         image = keras.Input(dataset.shape, name=INPUT)
         x = self._scaled(image, dataset, todo)
         outputs = {INPUT: x}
         while todo:
             step = todo.pop(0)
+            x = outputs[step.input] if step.input else x
             if isinstance(step, steps.Weighted):
                 x = self._total(step, x)
-                early = self.for_training and step.name not in shared and _max_pool_next(todo)
-                pool = todo.pop(0) if early else None
+                rises = step.activation != "hard_swish"
+                early = self.for_training and rises and step.name not in shared
+                pool = todo.pop(0) if early and _max_pool_next(todo) else None
                 x = self._finish(step, self._unweighted(pool, x, outputs) if pool else x)
                 step = pool or step
+            elif isinstance(step, steps.Excite):
+                x = self._excited(step, self._as_map(x))
             else:
                 x = self._unweighted(step, x, outputs)
             outputs[step.name] = x
@@ -146,6 +152,21 @@ class _Builder:
         x = self._activated(x, step.activation or "linear", step.name)
         return norm(x) if step.batch_norm == "after" else x
 
+    def _excited(self, step: steps.Excite, x: Tensor) -> Tensor:
+        def dense(part: str, units: int, inputs: Tensor) -> Tensor:
+            initializer = keras.initializers.HeUniform(self._next_seed())
+            name = f"{step.name}_{part}"
+            conv = layers.Conv2D(
+                units, 1, kernel_initializer=initializer, name=name, dtype=self.dtype
+            )
+            return conv(inputs)
+
+        pool = layers.AveragePooling2D(x.shape[1:3], name=f"{step.name}_mean", dtype=self.dtype)
+        hidden = self._activated(dense("reduce", step.units, pool(x)), "relu", step.name)
+        gate = layers.Activation("hard_sigmoid", name=f"{step.name}_gate", dtype=self.dtype)
+        gates = gate(dense("expand", x.shape[3], hidden))
+        return layers.Multiply(name=step.name, dtype=self.dtype)([x, gates])
+
     def _unweighted(self, step: AnyStep, x: Tensor, outputs: dict[str, Tensor]) -> Tensor:
         common: dict[str, Any] = {"name": step.name, "dtype": self.dtype}
         match step:
@@ -170,6 +191,8 @@ class _Builder:
     def _activated(self, x: Tensor, kind: str, name: str) -> Tensor:
         if kind == "linear":
             return x
+        if kind == "hard_swish":
+            return layers.Activation("hard_silu", name=f"{name}_{kind}", dtype=self.dtype)(x)
         ceiling, slope = ACTIVATIONS[kind].ceiling, ACTIVATIONS[kind].slope
         return layers.ReLU(ceiling, slope, name=f"{name}_{kind}", dtype=self.dtype)(x)
 
@@ -187,4 +210,5 @@ class _Builder:
 
 
 def _max_pool_next(todo: list[AnyStep]) -> bool:
-    return bool(todo) and isinstance(todo[0], steps.Pool) and todo[0].kind == "max"
+    after = todo[0] if todo else None
+    return isinstance(after, steps.Pool) and after.kind == "max" and not after.input

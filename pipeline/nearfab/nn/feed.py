@@ -12,6 +12,10 @@ from nearfab.core.settings.train import Method
 
 Labels = NDArray[np.int64]
 
+NO_CLASS = -1
+"""The label of an outlier."""
+
+_BATCH_FOR_AN_OUTLIER = 8
 _CHUNK_BYTES = 1 << 21
 _MOST_CHUNK_STEPS = 64
 _COLOUR_SAMPLE = 1 << 20
@@ -20,10 +24,14 @@ _COLOUR_SAMPLE = 1 << 20
 class Feeder:
     """An epoch's batches follow from the seed and its number alone, so a run can resume.
 
-    Only `method`'s batch size, balance and augmentation are read, and what is unset is off.
+    Only `method`'s batch size, balance and augmentation are read, and what is unset is off. Any
+    `outliers` take the place of one image in eight.
     """
 
-    def __init__(self, split: Split, method: Method, seed: int) -> None:
+    def __init__(
+        self, split: Split, method: Method, seed: int, outliers: Images | None = None
+    ) -> None:
+        self._outliers = outliers
         self._split, self._method, self._seed = split, method, seed
         self.batch_size = method.batch_size or 128
         self.steps = -(-len(split) // self.batch_size)
@@ -62,12 +70,16 @@ class Feeder:
     def _augmented(
         self, order: NDArray[np.intp], random: np.random.Generator
     ) -> tuple[Images, Labels]:
-        source = self._split.images[order.ravel()]
+        source, labels = self._split.images[order.ravel()], self._split.labels[order.ravel()]
+        if self._outliers is not None and len(self._outliers):
+            taken = random.random(len(source)) < 1 / _BATCH_FOR_AN_OUTLIER
+            source[taken] = self._outliers[random.integers(len(self._outliers), size=taken.sum())]
+            labels[taken] = NO_CLASS
         tints = np.zeros((len(source), source.shape[3]))
         if self._colours is not None:
             tints = random.normal(0, self._method.colour_noise or 0, tints.shape) @ self._colours
         images = augment(source, self._method, random, tints)
-        return images.reshape(*order.shape, *source.shape[1:]), self._split.labels[order]
+        return images.reshape(*order.shape, *source.shape[1:]), labels.reshape(order.shape)
 
 
 def augment(

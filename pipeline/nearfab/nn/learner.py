@@ -14,6 +14,7 @@ from nearfab.core.recipe import Recipe, Weighted
 from nearfab.core.settings.train import Method
 from nearfab.nn.build import companion_steps, training_model
 from nearfab.nn.optimize import companion_loss, make_optimizer, mean_loss
+from nearfab.nn.pretrained import start
 
 Tensor = Any
 
@@ -23,7 +24,10 @@ _BFLOAT16_MACS = 3_000_000
 
 def cpu_dtype(recipe: Recipe, dataset: Dataset) -> str:
     """What oneDNN trains this recipe fastest in."""
-    large = recipe.network(dataset.shape, len(dataset.classes)).macs >= _BFLOAT16_MACS
+    network = recipe.network(dataset.shape, len(dataset.classes))
+    # Depthwise convs train over twice as slowly in bfloat16.
+    is_depthwise = any(1 < conv.groups == conv.units for conv in network.convs)
+    large = network.macs >= _BFLOAT16_MACS and not is_depthwise
     return "mixed_bfloat16" if large and get_host_cpu_features().get("avx512bf16") else "float32"
 
 
@@ -36,8 +40,13 @@ class Learner(ABC):
         self.companions = companion_steps(recipe, classes) if method.deep_supervision else []
         self.model = training_model(recipe, dataset, seed, self.companions, dtype)
         names = [step.name for step in recipe.steps(classes) if isinstance(step, Weighted)]
-        self.kernels = {name: self.model.get_layer(name).kernel for name in names}
-        self.optimizer = make_optimizer(method, self.model, [*self.kernels.values()][:-1])
+        share = 1 if method.fine_tune is None else method.fine_tune
+        started = start(self.model, recipe, dataset, share)
+        weighted = (self.model.get_layer(name) for name in names)
+        self.kernels = {layer.name: layer.kernel for layer in weighted if layer.trainable}
+        pretrained = [v for name in started for v in self.model.get_layer(name).trainable_variables]
+        hidden = [*self.kernels.values()][:-1]
+        self.optimizer = make_optimizer(method, self.model, hidden, pretrained)
 
     @property
     def variables(self) -> list[keras.Variable]:

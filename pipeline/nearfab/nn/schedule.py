@@ -15,6 +15,7 @@ _RATES = {"muon": (0.2, 0.12), "adamw": (0.1, 0.1), "sgd": (0.05, 0.05)}
 _DECAYS = {"muon": (0.006, 0.02), "adamw": (0.006, 0.02), "sgd": (5e-4, 5e-4)}
 _UNNORMALISED_RATES = {"muon": 0.05, "adamw": 0.04, "sgd": 0.02}
 """Larger steps kill units that no batch norm follows."""
+_FINE_TUNING_RATES = {"muon": 0.1, "adamw": 0.1, "sgd": 0.002}
 _WARM_UP = 0.05
 
 
@@ -50,6 +51,18 @@ def plan_method(method: Method, train: Split, normalised: bool) -> tuple[Method,
         gamma=0.0,
     )
     return method.over(defaults), trials
+
+
+def fine_tuning(method: Method, images: int) -> Method:
+    """`method` over the defaults that differ for a pretrained start."""
+    defaults = Method(
+        epochs=min(max(round(270 / math.sqrt(images)), 3), 30),
+        batch_size=32,
+        learning_rate=_FINE_TUNING_RATES[method.optimizer or "muon"],
+        label_smoothing=0.1,
+        fine_tune=1,
+    )
+    return method.over(defaults)
 
 
 def usual_epochs(images: int) -> int:

@@ -25,7 +25,7 @@ from nearfab.nn.forecast import epoch_seconds, in_words
 from nearfab.nn.learner import Learner
 from nearfab.nn.optimize import mean_loss
 from nearfab.nn.predict import Predictor, predictor
-from nearfab.nn.schedule import plan_method, rate_curve, usual_epochs
+from nearfab.nn.schedule import fine_tuning, plan_method, rate_curve, usual_epochs
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +70,13 @@ def train(
     weighted = [step for step in recipe.steps(len(dataset.classes)) if isinstance(step, Weighted)]
     normalised = all(step.batch_norm != "none" for step in weighted[:-1])
     asked = (settings or Method()).over(recipe.train)
+    if recipe.pretrained:
+        asked = fine_tuning(asked, len(dataset.train))
     method, trials = plan_method(asked, dataset.train, normalised)
     assert method.epochs
     trainer = backend.Trainer(recipe, dataset, method, seed)
-    feeder, predict = Feeder(dataset.train, method, seed), predictor(trainer.model)
+    feeder = Feeder(dataset.train, method, seed, dataset.outliers)
+    predict = predictor(trainer.model)
     state = _State(trainer)
     if checkpoint and checkpoint.exists():
         state.load(checkpoint)

@@ -3,26 +3,33 @@
 import math
 from collections.abc import Callable
 
-from nearfab.core.network import Shape
-from nearfab.core.recipe import AnyStep, Conv, Dropout, Recipe, ResponseNorm, Weighted
+from nearfab.core.network import INPUT, Shape
+from nearfab.core.recipe import AnyStep, Conv, Dropout, Recipe, Weighted
 from nearfab.core.settings.train import Method
 
 _NARROWINGS = (1, 3 / 4, 1 / 2, 1 / 3, 1 / 4, 1 / 6, 1 / 8, 1 / 12, 1 / 16, 1 / 32, 1 / 64)
 
 
 def widened(recipe: Recipe, factor: float, shape: Shape) -> Recipe:
-    """Every hidden layer's units times `factor`, in multiples that grouped convs can divide."""
+    """Every hidden layer's units times `factor`, in multiples that grouped convs can divide.
+
+    A pretrained recipe stays as it is, since its weights have their own widths.
+    """
+    if recipe.pretrained:
+        return recipe
     convs = [step for step in recipe.layers if isinstance(step, Conv)]
     multiple = math.lcm(*(conv.groups for conv in convs if conv.groups != conv.units))
     layers: list[AnyStep] = []
-    channels = shape[2]
-    for step in recipe.layers[: _classifier(recipe)]:
+    channels, widths = shape[2], {INPUT: shape[2]}
+    for step, named in zip(recipe.layers[: _classifier(recipe)], recipe.steps(1), strict=False):
+        channels = widths[step.input] if step.input else channels
         if isinstance(step, Weighted) and step.units:
             change = {"units": max(round(step.units * factor / multiple), 1) * multiple}
             if isinstance(step, Conv) and 1 < step.groups == step.units:  # Depthwise.
                 change = {"units": channels, "groups": channels}
             step, channels = step.model_copy(update=change), change["units"]
         layers.append(step)
+        widths[named.name] = channels
     return recipe.model_copy(update={"layers": (*layers, *recipe.layers[len(layers) :])})
 
 
@@ -41,13 +48,9 @@ def regularised(recipe: Recipe, method: Method) -> tuple[Recipe, Method]:
 
 def nearest_that_fits(recipe: Recipe, shape: Shape, fits: Callable[[Recipe], bool]) -> str | None:
     """The smallest change after which `fits` holds, in words, if there is one."""
-    kept = tuple(step for step in recipe.layers if not isinstance(step, ResponseNorm))
-    changes = ["without its lrn layers"] if len(kept) < len(recipe.layers) else []
-    for factor in _NARROWINGS:
-        if fits(widened(recipe.model_copy(update={"layers": kept}), factor, shape)):
-            if factor < 1:
-                changes.append(f"with {factor:.0%} of the units in each hidden layer")
-            return " and ".join(changes) or None
+    for factor in () if recipe.pretrained else _NARROWINGS:
+        if fits(widened(recipe, factor, shape)):
+            return f"with {factor:.0%} of the units in each hidden layer" if factor < 1 else None
     return None
 
 

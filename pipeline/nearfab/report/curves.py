@@ -31,6 +31,23 @@ def sizes(tried: list[dict[str, Any]]) -> Chart:
     return Chart("False labels by image size", "pixels a side", x, y, sides, {"": shares}, mark)
 
 
+def cuts(start: dict[str, Any]) -> Chart:
+    """False labels by the depth of the cut, for each stride of the first conv."""
+    layers = list(dict.fromkeys(cut["layer"] for cut in start["cuts"]))
+    series: dict[str, list[float | None]] = {}
+    mark = None
+    for cut in start["cuts"]:
+        at, name = layers.index(cut["layer"]), f"first stride {cut['stem_stride']}"
+        line = series.setdefault(
+            name + ", past the budget" * (not cut["fits"]), [None] * len(layers)
+        )
+        line[at] = cut["false_labels"]
+        mark = (at + 1, cut["layer"]) if cut["chosen"] else mark
+    x, y = counting(len(layers)), axis([0, start["untrained"]], *series.values(), label=percent)
+    level, depths = (start["untrained"], "untrained features"), range(1, len(layers) + 1)
+    return Chart("False labels by the backbone's depth", "cut", x, y, depths, series, mark, level)
+
+
 def pilots(trained: list[tuple[int, float]]) -> Chart:
     macs, accuracies = [each / 1e6 for each, _ in trained], [each for _, each in trained]
     x, y = axis([0], macs), axis(accuracies, label=percent)

@@ -85,10 +85,15 @@ def anchored(tree: Tree, base: Path) -> Tree:
     def data_or_name(text: str) -> str:
         return text if text in NAMES and not (base / text).exists() else absolute(text)
 
+    def folder_or_name(text: str) -> str:
+        is_folder = text not in ("auto", "off") and Path(absolute(text)).is_dir()
+        return absolute(text) if is_folder else text
+
     built_in = {"estimate", *board_names(), *recipe_names()}
     change(tree, _ONLY_PATHS, absolute)
     change(tree, ["data.source"], data_or_name)
     change(tree, ["model", "board"], file_or_name)
+    change(tree, ["estimate.pretrained"], folder_or_name)
     return tree
 
 

@@ -113,7 +113,7 @@ def _run(folder: RunFolder, remembered: RememberedOptions, files: dict[str, Path
     _choose_model(run, config, files.get("model"), remembered)
     run.settings = suited_to_camera(run.settings, run.is_imported)
     if run.model_kind == "recipe" and (size := run.recipe.image_size) and not config.data.size:
-        fit = config.data.fit if "fit" in config.data.model_fields_set else "crop"
+        fit = config.data.fit if "fit" in config.data.model_fields_set else run.recipe.image_fit
         sized = config.data.model_copy(update={"size": size, "fit": fit})
         run.settings = run.settings.model_copy(update={"data": sized})
     return run

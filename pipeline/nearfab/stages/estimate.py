@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from nearfab.core.errors import GateFailed
 from nearfab.runner.stage import Job, Stage
+from nearfab.stages.pretrained import folder_digest, offer_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -31,9 +32,19 @@ def build(job: Job) -> None:
     # The goals are no part of `depends`: changing one later must not throw the training away.
     goals = goals_of(run.settings, run.board.chip)
     pilot = _pilot(run) if len(run.dataset.validation) >= LEAST_VALIDATION else None
-    result = estimate(run.dataset, run.board.chip, run.settings.estimate, run.seed, goals, pilot)
+    failures: list[str] = []
+    chip, offer = run.board.chip, offer_of(run, failures)
+    result = estimate(run.dataset, chip, run.settings.estimate, run.seed, goals, pilot, offer)
+    for failure in failures:
+        log.warning("%s", failure)
+        job.figures["warnings"] = [failure]
     description = "Estimated by False Nearest Neighbors. Edit it, or pass it to --model."
-    result.recipe.model_copy(update={"description": description}).save(job.out / OUTPUT)
+    stated: dict[str, object] = {"description": description}
+    if result.start and result.start.chosen:
+        job.figures["pretrained"] = result.start.backbone.credit
+        if getattr(run.dataset, "sizes", None):  # An edited recipe must get the same images.
+            stated |= {"image_size": run.dataset.shape[:2], "image_fit": run.settings.data.fit}
+    result.recipe.model_copy(update=stated).save(job.out / OUTPUT)
     accuracy, images = result.floor(run.dataset.test)
     job.figures |= {"accuracy": accuracy, "images": images}
     job.detail |= explain(result)
@@ -52,11 +63,17 @@ def _pilot(run: Run) -> Pilot:
 def gate(job: Job) -> None:
     from nearfab.core.recipe import load_recipe
     from nearfab.estimate.budget import budget_of, costed
+    from nearfab.estimate.cuts import costed_cut
+    from nearfab.estimate.pretrained import start_budget
 
     run = job.run
     budget = budget_of(run.settings.estimate, run.board.chip)
     recipe = load_recipe(job.out / OUTPUT)
-    found = costed(recipe, run.dataset.shape, len(run.dataset.classes), budget)
+    shape, classes = run.dataset.shape, len(run.dataset.classes)
+    if recipe.pretrained:
+        found = costed_cut(recipe, recipe.network(shape, classes), start_budget(budget, None))
+    else:
+        found = costed(recipe, shape, classes, budget)
     weights, macs = found.network.weight_count, found.network.macs
     job.sections["network"] = {"weights": weights, "macs": macs}
     if not (found.plan and budget.allows(found)):
@@ -71,7 +88,13 @@ def gate(job: Job) -> None:
 STAGE = Stage(
     name="estimate",
     outputs=(OUTPUT,),
-    depends=lambda run: [run.settings.estimate, run.seed, run.digest("dataset"), run.board.chip],
+    depends=lambda run: [
+        run.settings.estimate,
+        run.seed,
+        run.digest("dataset"),
+        run.board.chip,
+        folder_digest(run),
+    ],
     build=build,
     gate=gate,
 )

@@ -14,11 +14,14 @@ from numpy.typing import NDArray
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 from nearfab.core.errors import BadInput
+from nearfab.core.network import Network
+from nearfab.core.onnx.write import to_onnx
 
 log = logging.getLogger(__name__)
 
 Array = NDArray[Any]
 
+_PROVIDERS = ("CPUExecutionProvider",)
 _BATCH_VALUES = 1 << 17
 _RUNTIME_ERRORS = (
     runtime.Fail,
@@ -31,6 +34,12 @@ _RUNTIME_ERRORS = (
 
 def onnx_outputs(path: Path, inputs: Array) -> Array:
     return _run(_session(path), inputs)
+
+
+def network_outputs(network: Network, images: Array) -> Array:
+    """What `reference.logits` gives for a float network. On deep ones it is many times faster."""
+    model = to_onnx(network).SerializeToString()
+    return _run(onnxruntime.InferenceSession(model, _options(), providers=_PROVIDERS), images)
 
 
 def onnx_arrangements(path: Path, images: Array) -> Iterator[Array]:
@@ -72,11 +81,15 @@ def qonnx_outputs(model: onnx.ModelProto, inputs: NDArray[Any]) -> NDArray[np.fl
     return np.concatenate(rows)[: len(inputs)]
 
 
-def _session(path: Path) -> Any:
+def _options() -> Any:
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+def _session(path: Path) -> Any:
     try:
-        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(path, _options(), providers=_PROVIDERS)
     except _RUNTIME_ERRORS as error:
         raise BadInput(f"ONNX Runtime cannot run {path.name}: {error}") from None
 

@@ -10,6 +10,8 @@ from nearfab.core.settings.section import Section
 class EstimateSettings(Section):
     strategy: Literal["scaled", "paper"] = "scaled"
     """Scale the network to the task and the budget, or follow Ferreira et al. (2018) as written."""
+    pretrained: str = Field("auto", min_length=1)
+    """A backbone to start from: a Hugging Face name, a folder, "off", or "auto" where it helps."""
     frames_per_second: PositiveFloat | None = None
     """Design the most accurate network that the planner expects to reach this rate."""
     max_weights: PositiveInt | None = None

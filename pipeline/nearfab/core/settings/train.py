@@ -26,6 +26,8 @@ class Method(Section):
     """The share of a softmax target that is spread over all classes."""
     balance: float | None = Field(None, ge=0, le=1)
     """Draw images of rare classes more often: 0 as they come, 1 all classes alike. Default 0.5."""
+    fine_tune: float | None = Field(None, ge=0, le=1)
+    """The share of a pretrained start's layers that train, counted from the last. Default 1."""
 
     shift: float | None = Field(None, ge=0, le=0.5)
     """The largest random shift, as a share of each side. Default: to 0.075, if labels allow."""
