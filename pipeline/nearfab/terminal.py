@@ -224,6 +224,14 @@ def _headlines(report: Report) -> Iterator[tuple[str, str]]:
         yield "Data", f"{left_out:,} copies of other splits' images are left out of the test split"
     sizes = {"weights": "weights", "macs": "MACs", "weight_bytes": "bytes of weights"}
     yield "Network", _counts(network, sizes)
+    groups = report.get("certainty", {}).get("sure", {})
+    titles = {"right": "right answers", "wrong": "wrong ones", "unknown": "unknown images"}
+    shares = (
+        f"{group['sure'] / group['images']:.1%} of {title}"
+        for name, title in titles.items()
+        if (group := groups.get(name)) and group["images"]
+    )
+    yield "Sure", ", ".join(shares)
     chip = _counts(firmware, {"luts": "LUTs", "dsps": "DSPs", "brams": "block RAMs"})
     planned = "" if firmware.get("clock_mhz") else " (planned)"
     if clock := figures.clock_mhz(firmware):

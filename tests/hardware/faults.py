@@ -55,6 +55,27 @@ class FaultyLine:
         return before + bytes(instead.get(self._kind, [byte])) + after
 
 
+class RoughWires:
+    """Faults that only SPI has: lost and extra clock edges, and a select that comes and goes."""
+
+    def __init__(self, board, seed):
+        self._board, self._rng, self.faults = board, random.Random(seed), 0
+
+    def transfer(self, data):
+        board, rng = self._board, self._rng
+        if rng.random() > len(data) / 3000:
+            return board.transfer(data)
+        self.faults += 1
+        if rng.random() < 0.5:
+            return board.transfer(data, bits=rng.randrange(8 * len(data)))
+        # From here to the end of the transfer, both directions are some bits out of step.
+        at, slip = rng.randrange(len(data)), rng.randrange(1, 8)
+        late = (int.from_bytes(data[at:]) >> slip).to_bytes(len(data) - at)
+        received = board.transfer(data[:at] + late)
+        early = int.from_bytes(received[at:]) << slip & 256 ** len(late) - 1
+        return received[:at] + early.to_bytes(len(late))
+
+
 def run_faults(board, images, expected, count, timeout):
     """Counts the outcomes of `count` faults, and gives the longest time to a named failure."""
     line, outcomes, slowest = FaultyLine(board), Counter(), 0.0

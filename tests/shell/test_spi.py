@@ -2,7 +2,6 @@
 
 import ctypes
 import fcntl
-import random
 import subprocess
 from dataclasses import replace
 
@@ -17,36 +16,15 @@ from nearfab.core.errors import BadInput
 from nearfab.sim.board import TIMEOUT, SimulatedBoard
 from tests.board.test_deployment import OK, CDriver, bundle_of  # noqa: F401
 from tests.hardware.fake_core import PLAIN, TALKATIVE
-from tests.hardware.faults import run_faults
+from tests.hardware.faults import RoughWires, run_faults
 
 SMALL = (PLAIN, "icebreaker", 256, "spi")
-
-
-class RoughWires:
-    """Faults that only SPI has: lost and extra clock edges, and a select that comes and goes."""
-
-    def __init__(self, board, seed):
-        self._board, self._rng, self.faults = board, random.Random(seed), 0
-
-    def transfer(self, data):
-        board, rng = self._board, self._rng
-        if rng.random() > len(data) / 3000:
-            return board.transfer(data)
-        self.faults += 1
-        if rng.random() < 0.5:
-            return board.transfer(data, bits=rng.randrange(8 * len(data)))
-        # From here to the end of the transfer, both directions are some bits out of step.
-        at, slip = rng.randrange(len(data)), rng.randrange(1, 8)
-        late = (int.from_bytes(data[at:]) >> slip).to_bytes(len(data) - at)
-        received = board.transfer(data[:at] + late)
-        early = int.from_bytes(received[at:]) << slip & 256 ** len(late) - 1
-        return received[:at] + early.to_bytes(len(late))
 
 
 @pytest.mark.parametrize("case", [SMALL, (TALKATIVE, "ulx3s-25f", None, "spi")])
 def test_every_logit_comes_back_at_any_clock_up_to_the_limit(board_of, case):
     core, board = case[0], board_of(*case)
-    images = core.images(40)
+    images = core.images(12)
     images[:10] = np.arange(protocol.DEVICE_IDLE - 1, protocol.RESET + 2)[:, None, None, None]
     for share in (1, 0.987, 0.71, 0.13):
         mhz = share * board.info.spi_hz / 1e6

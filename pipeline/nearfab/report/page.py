@@ -8,6 +8,8 @@ from typing import Any
 
 import jinja2
 
+from nearfab.board.protocol import DEVICE_FILE, DeviceInfo
+from nearfab.core.peripherals import WIRING_FILE
 from nearfab.data import LoadedDataset
 from nearfab.report import curves, figures
 from nearfab.report.layers import layer_rows
@@ -34,6 +36,8 @@ def render(folder: Path) -> str:
     if scored and "predictions" in detail.get(scored, {}) and (private / "dataset").exists():
         dataset = LoadedDataset.load(private / "dataset")
         mistakes = find_mistakes(dataset, detail[scored]["predictions"])
+    bitstream = folder / "bitstream"
+    is_wired = stages.get("bitstream", {}).get("passed") and (bitstream / WIRING_FILE).exists()
     noted = [report, report.get("data", {}), *stages.values()]
     return (
         environment()
@@ -47,6 +51,8 @@ def render(folder: Path) -> str:
             warnings=list(dict.fromkeys(w for each in noted for w in each.get("warnings", ()))),
             layers=layer_rows(folder, report, detail),
             mistakes=mistakes,
+            wiring=is_wired and json.loads((bitstream / WIRING_FILE).read_bytes()),
+            built=is_wired and DeviceInfo.load(bitstream / DEVICE_FILE),
             curves=curves,
             figures=figures,
             uneven=figures.has_uneven_classes(report),

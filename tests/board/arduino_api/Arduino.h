@@ -1,4 +1,4 @@
-// The part of the Arduino API that the sketch uses. Its pins lead to the calls of tests/board/arduino.py.
+// The part of the Arduino API that the sketch uses. Its pins lead to ../arduino.py.
 #pragma once
 #include <stdint.h>
 #include <string.h>
@@ -33,7 +33,7 @@ inline struct {
     void println(int number) { printed += std::to_string(number) + "\n"; }
 } Serial;
 
-inline struct {
+inline struct Uart {
     void begin(long) {}
     void write(uint8_t byte) { wires.write(byte); }
     int read() { return wires.read(); }
