@@ -1,4 +1,4 @@
-"""What `capture` does with a board's frames. tests/shell/test_stand_alone.py has the board's side."""
+"""What `capture` does with frames. tests/shell/test_stand_alone.py has the board's side."""
 
 import json
 from contextlib import nullcontext

@@ -10,6 +10,7 @@ from tests.synthetic import write_npz
 def toy(tmp_path, monkeypatch):
     toy = ToyPipeline()
     monkeypatch.setattr(pipeline, "_stage", toy.stage)
+    monkeypatch.setattr(pipeline, "with_calibration", lambda stage: stage)
     monkeypatch.setattr(
         "nearfab.report.page.write_report", lambda out: (out / "report.html").touch()
     )

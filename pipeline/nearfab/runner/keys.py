@@ -30,7 +30,8 @@ class Keys:
             self.run.settings = settings
 
     def of_gate(self, stage: Stage) -> str:
-        return digest([_value(self.settings, name) for name in stage.gate_settings])
+        names = (*stage.gate_settings, *stage.gate_also_reads)
+        return digest([_value(self.settings, name) for name in names])
 
     def of_plan(self) -> str:
         firmware = self._for_building(self.settings).firmware

@@ -91,6 +91,8 @@ class Stage:
     Every `depends` sees them at their defaults. That gate gets the outputs and what the job
     recorded, but an empty `job.work`.
     """
+    gate_also_reads: tuple[str, ...] = ()
+    """The same, for settings that an earlier stage may build from. Its `depends` sees them."""
     prepares: bool = False
     """Whether it only takes in the user's input, and so has no verdict in the report."""
     plans: bool = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nearfab.runner.folder import DATASET, RunFolder
@@ -44,8 +45,7 @@ def with_calibration(stage: Stage) -> Stage:
             stage.gate(job)
         _record(job)
 
-    settings = (*stage.gate_settings, "answer.keep", "answer.unknown")
-    return replace(stage, check=check, gate=gate, gate_settings=settings)
+    return replace(stage, check=check, gate=gate, gate_also_reads=("answer.keep", "answer.unknown"))
 
 
 def recorded_rule(folder: RunFolder) -> dict[str, Any] | None:
@@ -68,7 +68,7 @@ def certainty_of(folder: RunFolder) -> Certainty:
     return _calibrated(dataset, _logits_of(folder.root / model, dataset), keep)
 
 
-def _logits_of(model: Any, dataset: Dataset) -> Logits:
+def _logits_of(model: Path, dataset: Dataset) -> Logits:
     from nearfab.core import reference
     from nearfab.core.onnx import read_onnx
 

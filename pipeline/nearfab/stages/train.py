@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from nearfab.core.errors import BadInput
 from nearfab.runner.stage import Job, Stage
 from nearfab.stages.accuracy_gate import judge_training
 from nearfab.stages.hardware_gate import fits
+from nearfab.stages.unknown import unknown_images
 
 if TYPE_CHECKING:
     from nearfab.runner.run import Run
@@ -37,7 +38,9 @@ def build(job: Job) -> None:
     from nearfab.nn.tune import tune
 
     run, settings = job.run, job.run.settings.train
-    best, rounds = tune(run.recipe, run.dataset, settings, run.seed, job.work, partial(fits, run))
+    unknown = unknown_images(run)
+    dataset = replace(run.dataset, outliers=unknown.learned) if unknown else run.dataset
+    best, rounds = tune(run.recipe, dataset, settings, run.seed, job.work, partial(fits, run))
     trained = best.trained
     trained.model.save(job.out / OUTPUT)
     method = trained.method.model_dump(include=set(Method.model_fields))
@@ -83,6 +86,7 @@ STAGE = Stage(
         run.digest("dataset"),
         run.recipe.model_dump(exclude=_NOT_TRAINED),
         run.board if run.settings.train.tune_rounds else None,
+        *filter(None, [run.settings.answer.unknown]),
     ],
     build=build,
     gate=gate,
