@@ -7,7 +7,6 @@ import pytest
 
 from nearfab.core import reference
 from nearfab.core.errors import BadInput
-from nearfab.core.integer import lower, unit_bits
 from nearfab.core.settings.train import TrainSettings
 from nearfab.nn.imported import TrainedModel
 from nearfab.stages.original_gate import relative_error
@@ -41,15 +40,6 @@ def test_an_int8_file_differs_by_rounding_alone(name, quantizers):
 def test_tables_products_and_concatenation_in_int8(quantizers):
     """The converter gives a concatenation's inputs one range, which clips the hard-swish."""
     assert error_of(EXPORTS / "mobile_int8.tflite", quantizers) < 0.03
-
-
-@pytest.mark.parametrize("name", ["picture_int8", "signal_int8"])
-def test_the_files_ranges_alone_give_a_network_of_eight_bits(name):
-    model = TrainedModel(EXPORTS / f"{name}.tflite")
-    network = model.network(model.scaling(TrainSettings()), None, "shift")
-    assert max(unit_bits(conv.weights).max() for conv in network.convs) == 8
-    assert max(lower(network).grids[layer.name].span.bits for layer in network.layers[1:-1]) == 8
-    assert error_of(model.path, "shift") < 0.1
 
 
 def test_int8_weights_alone_are_dequantized():

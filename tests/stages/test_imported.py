@@ -10,9 +10,10 @@ import pytest
 
 from nearfab import api
 from nearfab.core.errors import BadInput, GateFailed
-from nearfab.core.onnx import read_onnx
+from nearfab.core.onnx import read_onnx, write_onnx
 from nearfab.nn.tflite.interpreter import tflite_outputs
 from nearfab.stages import freeze, imported
+from nearfab.stages.original_gate import check_end_to_end
 from tests.core.onnx.models import model, noise, quant
 from tests.synthetic import make_dataset
 
@@ -40,10 +41,21 @@ def test_an_int8_file_needs_no_data_and_gives_its_values(tmp_path):
 def test_an_int8_file_whose_integers_do_not_fit_is_rounded_by_its_ranges(tmp_path, monkeypatch):
     monkeypatch.setattr("nearfab.stages.trained_model._fits", lambda run, network: False)
     path = EXPORTS / "signal_int8.tflite"
-    assert "from the ranges" in quantized(path, tmp_path)["quantize"]["method"]
+    figures = quantized(path, tmp_path)["quantize"]
+    assert "from the ranges" in figures["method"]
+    assert figures["original"]["relative_error"] < 0.05
     samples = np.random.default_rng(1).uniform(-40, 15, (20, 12, 2))
     expected = tflite_outputs(path, samples)
     np.testing.assert_allclose(predicted(tmp_path, samples), expected, atol=0.1 * expected.std())
+
+
+def test_an_int8_file_with_no_data_is_gated_on_its_own_outputs(tmp_path):
+    path = EXPORTS / "mobile_int8.tflite"
+    assert quantized(path, tmp_path, **{"quantize.weight_bits": 8})["quantize"]["weight_bits"] > 7
+    with pytest.raises(GateFailed, match=r"differ from those of mobile_int8\.tflite"):
+        quantized(path, tmp_path, **{"quantize.activation_bits": 2})
+    with pytest.raises(BadInput, match="need data"):
+        quantized(path, tmp_path, **{"quantize.sparsity": 0.5})
 
 
 def test_a_float_regressor_takes_unlabelled_samples_and_keeps_its_one_output(tmp_path):
@@ -76,6 +88,19 @@ def test_a_network_that_leaves_its_int8_original_fails_the_gate(make_job):
     assert job.figures["original"]["agreement"] > 0.95
     with pytest.raises(GateFailed, match=r"differ from those of picture_int8\.tflite"):
         check_quantized(job, original, scaling, lambda images: -reference.logits(network, images))
+
+
+def test_the_quantized_network_is_held_to_the_answers_of_its_int8_original(make_job):
+    job = job_for(make_job, EXPORTS / "picture_int8.tflite", "tflite", 3)
+    freeze.build(job)
+    frozen = read_onnx(job.out / "frozen.onnx")
+    write_onnx(frozen, job.run.path("frozen.onnx"))
+    check_end_to_end(job, frozen, "")
+    assert job.figures["original"]["agreement"] > 0.95
+    *layers, last = frozen.layers
+    wrong = replace(frozen, layers=(*layers, replace(last, weights=-last.weights, bias=-last.bias)))
+    with pytest.raises(GateFailed, match=r"gives the answer of picture_int8\.tflite on 0"):
+        check_end_to_end(job, wrong, "")
 
 
 def test_qonnx_that_nearfab_misreads_fails_the_gate(make_job, tmp_path):

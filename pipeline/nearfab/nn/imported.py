@@ -82,7 +82,7 @@ class TrainedModel:
         if self.format == "keras":
             return scaling.ahead_of(to_network(self._model, shape, keeps_sigmoid))
         model, read = self._model, from_tflite if self.format == "tflite" else from_onnx
-        if not (self.is_qonnx or quantizers in ("round", "shift")):
+        if not (self.is_qonnx or quantizers == "round"):
             with naming(self.path):
                 network = read(model, shape, quantizers=quantizers, keeps_sigmoid=keeps_sigmoid)
             return scaling.ahead_of(network)

@@ -17,18 +17,19 @@ from nearfab.core.network import (
     Table,
     window_of,
 )
+from nearfab.core.onnx.ranges import Ranges
 from nearfab.quantize.channels import Reals, by_weight
 
-Ranges = dict[str, Reals]
-"""For named maps: the lowest and the highest value, by channel."""
+Bounds = dict[str, Reals]
+"""For each map, the lowest and the highest value by channel."""
 
 _TABLE_POINTS = 1025
 
 
-def bounds(network: Network, limits: Ranges | None = None) -> Ranges:
+def bounds(network: Network, limits: Ranges | None = None) -> Bounds:
     """Maps that have `limits` are taken to saturate there."""
     channels, limits = network.input_shape[2], limits or {}
-    found: Ranges = {INPUT: np.repeat([[0.0], [PIXELS.high]], channels, axis=1)}
+    found: Bounds = {INPUT: np.repeat([[0.0], [PIXELS.high]], channels, axis=1)}
     for layer in network.layers:
         inputs = [found[name] for name in layer.inputs]
         if any(window_of(layer).pads):

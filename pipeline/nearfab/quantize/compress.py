@@ -246,11 +246,7 @@ class Compression:
         if data.drift(rounded) <= self._allowed * _PIXELS_SHARE:
             return network
         padded = pixels.pad_with_offset(network)
-        for name in pixels.pixel_layers(padded):
-            self._lossless |= {
-                Tensor(name, "weight"): MIN_BITS,
-                Tensor(name, "activation"): MAX_BITS,
-            }
+        self._lossless = pixels.widths(padded)
         return padded
 
     def _cheapest_policy(

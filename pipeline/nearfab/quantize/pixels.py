@@ -10,6 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from nearfab.core.network import LINEAR, PIXELS, RELU, Conv, Network
+from nearfab.core.settings.quantize import MIN_BITS
+from nearfab.quantize.widths import Kind, Tensor, Widths
 
 _PADDED = "_padded"
 
@@ -56,6 +58,12 @@ def pad_with_offset(network: Network) -> Network:
         pads=(0, 0, 0, 0),
     )
     return replace(network, layers=(halves, padded, folded, *rest))
+
+
+def widths(network: Network) -> Widths:
+    """Those of the layers that only move pixels."""
+    kinds: dict[Kind, int] = {"weight": MIN_BITS, "activation": PIXELS.bits}
+    return {Tensor(name, kind): kinds[kind] for name in pixel_layers(network) for kind in kinds}
 
 
 def pixel_layers(network: Network) -> list[str]:

@@ -23,6 +23,7 @@ from nearfab.core.network import (
 from nearfab.core.reference import Maps
 from nearfab.core.settings.quantize import MAX_BITS
 from nearfab.quantize import calibration, range_fitting
+from nearfab.quantize.bounds import Bounds
 from nearfab.quantize.channels import (
     Reals,
     ScaleGroup,
@@ -57,9 +58,18 @@ class Quantized:
     """The range of each conv's integer weights."""
 
 
-def quantize(network: Network, widths: Widths, images: Images, narrow: bool = False) -> Quantized:
-    """Fits each layer to the float network's, given what the layers before it deliver."""
-    return _Fitter(network, _Builder(widths, narrow), images).run()
+def quantize(
+    network: Network,
+    widths: Widths,
+    images: Images,
+    narrow: bool = False,
+    reach: Bounds | None = None,
+) -> Quantized:
+    """Fits each layer to the float network's, given what the layers before it deliver.
+
+    `reach` is for images that are unlike real ones: formats then cover it, whatever they show.
+    """
+    return _Fitter(network, _Builder(widths, narrow), images, reach or {}).run()
 
 
 def round_plainly(network: Network, widths: Widths, images: Images, narrow: bool) -> Quantized:
@@ -89,8 +99,8 @@ def with_exact_bias(conv: Conv, steps: Reals, source: Grid) -> Conv:
 class _Fitter:
     """Quantizes a float network in order, and rescales its channels to suit on the way."""
 
-    def __init__(self, network: Network, done: "_Builder", images: Images) -> None:
-        self._network, self._done = network, done
+    def __init__(self, network: Network, done: "_Builder", images: Images, reach: Bounds) -> None:
+        self._network, self._done, self._reach = network, done, dict(reach)
         self._ideal: dict[str, Maps] = {INPUT: images.astype(np.float32)}
         """The float network's maps."""
         self._seen = dict(self._ideal)
@@ -125,15 +135,17 @@ class _Fitter:
         group = scale_group(self._network, layer) if bits else None
         values = told_apart(self._network, layer, calibration.some_values(self._ideal[layer.name]))
         free = isinstance(layer, Conv) and takes_any_gains(self._network, layer)
-        free = free and not done.is_wide(layer)
+        free = free and not (done.is_wide(layer) or self._reach)
 
         output, rounded = None, None
-        if group and bits and not free:
+        if bits and self._reach:
+            output = self._cover(group, bits, signed)
+        elif group and bits and not free:
             output = self._fill(group, values, bits, signed)
         if isinstance(conv := self._layer, Conv):
-            patches = (
-                calibration.patches(conv, m[conv.inputs[0]]) for m in (self._seen, self._ideal)
-            )
+            # Making up for earlier layers' errors suits only images like these.
+            seen = self._ideal if self._reach else self._seen
+            patches = (calibration.patches(conv, m[conv.inputs[0]]) for m in (seen, self._ideal))
             steps = done.trial_steps(conv, free)
             rounded = round_weights(conv, done.weight_format(conv), steps, *patches)
             if free and bits:
@@ -170,6 +182,20 @@ class _Fitter:
             self._rescale(range_fitting.trims(self._network, self._layer, maps, output))
         return output
 
+    def _cover(self, group: ScaleGroup | None, bits: int, signed: bool) -> Format:
+        """Rescales the current layer's group so that its maps' reach wastes least of a format."""
+        if group:
+            maps = [
+                (self._reach[layer.name], width)
+                for layer in group.layers
+                if (width := self._done.output_bits(layer))
+            ]
+            self._rescale_whole(range_fitting.covering_factor(maps))
+        ends = told_apart(self._network, self._layer, self._reach[self._layer.name])
+        output = calibration.covering_format(ends, bits, signed)
+        # A later bias mends the mean error of a floor, but only for images like those it has seen.
+        return output if isinstance(self._layer, Conv) else replace(output, rounding="even")
+
     def _rescale(self, gain: Reals) -> None:
         gain = gain.astype(np.float32)
         self._network, self._gain = rescale(self._network, self._layer, gain), self._gain * gain
@@ -177,6 +203,9 @@ class _Fitter:
     def _rescale_whole(self, factor: float) -> None:
         self._network = rescale_whole(self._network, self._layer, factor)
         self._gain = self._gain * np.float32(factor)
+        if self._reach and (group := scale_group(self._network, self._layer)):
+            gains = group.spread(np.full(self._network.shapes[self._layer.name][2], factor))
+            self._reach |= {name: self._reach[name] * gain for name, gain in gains.items()}
 
 
 class _Builder:

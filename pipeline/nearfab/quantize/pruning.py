@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import assert_never
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nearfab.core.dataset import Images
 from nearfab.core.network import Add, Concat, Conv, Network, Pool, Product, Table
@@ -47,12 +48,17 @@ def can_lose_channels(network: Network, conv: Conv) -> bool:
 
 
 def remove_channels(
-    network: Network, shares: dict[str, float], images: Images, unused: int = 0
+    network: Network,
+    shares: dict[str, float],
+    images: Images,
+    unused: int = 0,
+    only: dict[str, NDArray[np.bool_]] | None = None,
 ) -> Network:
     """Removes the given share of each named conv's channels.
 
     Those go that the rest predict best, and their readers take that prediction in their place.
-    With `unused`, those that add nothing go too, down to a multiple of that number.
+    With `unused`, those that add nothing go too, down to a multiple of that number. With `only`,
+    a channel must also be marked there in each map where a weight reads it.
     """
     named = [
         conv for conv in network.convs if conv.name in shares and (shares[conv.name] or unused)
@@ -72,13 +78,16 @@ def remove_channels(
     # From the last layer back, so that a channel which only feeds removed ones goes as well.
     for name, path in reversed(paths.items()):
         count, parts, places, pulls = convs[name].units, [], [], []
+        stays = np.zeros(count, bool)
         for end, names in path.readers.items():
             start = path.starts[end]
             parts.append(moments[end].part(slice(start, start + count)))
             places.append(int(np.searchsorted(left[end], start)))
             pulls.append(squared_pull([convs[n] for n in names])[places[-1] :][:count])
+            if only:
+                stays |= ~only[end][start : start + count] & (pulls[-1] > 0)
         products, least = np.stack([part.products for part in parts]), round(count * shares[name])
-        kept, rebuilds = _choose(products, np.stack(pulls), least, unused)
+        kept, rebuilds = _choose(products, np.stack(pulls), least, unused, stays)
         if len(kept) == count:
             continue
         for each in (name, *path.followers):
@@ -157,7 +166,9 @@ def _moments(values: Maps, readers: list[Conv]) -> _Moments:
     return _Moments(mean, products + np.diag(damping + products.max() * 1e-12 + 1e-30))
 
 
-def _choose(products: Reals, pull: Reals, least: int, unused: int) -> tuple[list[int], Reals]:
+def _choose(
+    products: Reals, pull: Reals, least: int, unused: int, stays: NDArray[np.bool_]
+) -> tuple[list[int], Reals]:
     """The channels to keep, and for each map the matrix that rebuilds all channels from them."""
     maps, count = pull.shape
     negligible = _UNUSED * (products.diagonal(axis1=1, axis2=2) * pull).sum()
@@ -167,6 +178,7 @@ def _choose(products: Reals, pull: Reals, least: int, unused: int) -> tuple[list
     while len(kept) > 1:
         weight = np.einsum("mkc,mc->mk", rebuild[:, kept] ** 2, pull)
         harm = (weight / inverse.diagonal(axis1=1, axis2=2)[:, kept]).sum(axis=0)
+        harm[stays[kept]] = np.inf
         is_asked = count - len(kept) < least
         if not (is_asked or (unused and harm.min() <= negligible)):
             break

@@ -31,6 +31,18 @@ def filling_factor(layer: Layer, values: Maps, bits: int, signed: bool) -> float
     return min(factors, key=lambda f: calibration.fit_format(values * f, bits, signed)[1] / f**2)
 
 
+def covering_factor(maps: list[tuple[Reals, int]]) -> float:
+    """The gain under which maps, each given by its ends and its bits, get the finest steps."""
+    least = np.array(
+        [np.abs(ends).max() / max(Format(bits, ends.min() < 0, 0).high, 1) for ends, bits in maps]
+    )
+    exponents = np.log2(least[least > 0])
+    # A hair under the gain that fills a map's format, so that rounding cannot tip it over.
+    shifts = np.ceil(exponents) - exponents - 1e-5
+    errors = [np.sum(4.0 ** (np.ceil(exponents + each) - exponents - each)) for each in shifts]
+    return float(2.0 ** shifts[np.argmin(errors)]) if errors else 1.0
+
+
 def snapped_steps(steps: Reals, values: Maps, bits: int, signed: bool) -> Reals:
     """Powers of two near a conv's `steps`, under which its rescaled outputs fill a format best."""
     trials = {}

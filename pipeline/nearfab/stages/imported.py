@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import shutil
 from dataclasses import replace
 from functools import cache, partial
@@ -23,13 +22,7 @@ if TYPE_CHECKING:
     from nearfab.core.network import Network, Shape
     from nearfab.stages.original_gate import Logits
 
-log = logging.getLogger(__name__)
-
-_UNCHECKED = (
-    "The model's own integers do not fit the board, so it was rounded again. Without --data, "
-    "nothing shows what that does to its answers."
-)
-_METHODS = {"round": "taken as quantized", "shift": "8 bits, from the ranges in the file"}
+_METHOD = "taken as quantized"
 _CLIPPING_IMAGES = 64
 _ROUNDING_NOISE = 0.1
 """A relative error that the original's own rounding explains."""
@@ -41,7 +34,7 @@ def read_model(run: Run, shape: Shape) -> Network:
     """The model that the user trained, as the hardware will be asked to take it."""
     model = trained_model(run)
     scaling = model.scaling(run.settings.train, run.dataset)
-    return model.network(scaling, shape, quantized_form(run) or "ignore")
+    return model.network(scaling, shape, "round" if quantized_form(run) == "round" else "ignore")
 
 
 def float_network(run: Run) -> Network:
@@ -88,9 +81,8 @@ def _copy_recipe(job: Job) -> None:
 def _take_quantized(job: Job) -> None:
     from nearfab.core.onnx import write_onnx
 
-    form = quantized_form(job.run) or "round"
-    write_onnx(network_of(job.run, quantizers=form), job.out / "quantized.onnx")
-    job.figures["method"] = _METHODS[form]
+    write_onnx(network_of(job.run, quantizers="round"), job.out / "quantized.onnx")
+    job.figures["method"] = _METHOD
 
 
 def _check_quantized(job: Job) -> None:
@@ -98,19 +90,14 @@ def _check_quantized(job: Job) -> None:
     from nearfab.core.onnx import read_onnx
 
     network = read_onnx(job.out / "quantized.onnx", job.run.dataset.shape)
-    if job.figures.get("method") == _METHODS["shift"]:
-        # Random inputs overflow the ranges, which now end elsewhere. Freeze checked the reading.
-        log.warning("%s", _UNCHECKED)
-        job.score(reference.logits(network, job.run.dataset.test.images))
-    else:
-        check(job, partial(reference.logits, network))
+    check(job, partial(reference.logits, network))
     size = integer.lower(network).weight_bytes
     job.sections["network"] = {
         "weights": network.weight_count,
         "macs": network.macs,
         "weight_bytes": size,
     }
-    job.summary = f"{job.figures.get('method', _METHODS['round'])}; {size:,} bytes of weights"
+    job.summary = f"{_METHOD}; {size:,} bytes of weights"
 
 
 RECIPE = Stage(
@@ -140,7 +127,9 @@ def quantize_stage(run: Run, usual: Stage) -> Stage:
 
     @cache  # Choosing takes a plan.
     def chosen() -> Stage:
-        return QONNX if quantized_form(run) else usual
+        from nearfab.stages import from_ranges
+
+        return {"round": QONNX, "ranges": from_ranges.STAGE}.get(quantized_form(run) or "", usual)
 
     return replace(
         usual,

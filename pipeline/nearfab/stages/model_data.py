@@ -81,18 +81,26 @@ def _suits_digits(run: Run, network: Network) -> bool:
 def _random_dataset(run: Run, network: Network) -> LoadedDataset:
     import numpy as np
 
+    from nearfab.core.onnx.ranges import split_ranges
     from nearfab.data import load_dataset
+    from nearfab.quantize.synthetic import synthetic_images
 
     if not _is_quantized(run):
         raise BadInput(
             f"{trained_model(run).path.name} computes in floats, and quantizing it takes some of "
             "its inputs. Give a few dozen with --data; they need no labels."
         )
-    random, shape, limits = np.random.default_rng(run.seed), network.input_shape, _input_range(run)
+    shape, limits, model = network.input_shape, _input_range(run), trained_model(run)
     count = min(max(_RANDOM_VALUES // math.prod(shape), 8), _RANDOM_SAMPLES)
-    # Each sample has its own level and contrast, so that not all of them saturate the layers.
-    level, contrast = (random.uniform(*ends, (count, 1, 1, 1)) for ends in ((96, 160), (4, 64)))
-    samples = random.normal(level, contrast, (count, *shape)).round().clip(0, 255).astype(np.uint8)
+    if model.is_qonnx:
+        random = np.random.default_rng(run.seed)
+        # Each sample has its own level and contrast, so that not all of them saturate the layers.
+        level, contrast = (random.uniform(*e, (count, 1, 1, 1)) for e in ((96, 160), (4, 64)))
+        noise = random.normal(level, contrast, (count, *shape))
+        samples = noise.round().clip(0, 255).astype(np.uint8)
+    else:
+        marked = model.network(model.scaling(run.settings.train), shape, "ranges")
+        samples = synthetic_images(*split_ranges(marked), count, run.seed)
     limits = None if limits == (0, 255) else limits
     values = limits[0] + samples * ((limits[1] - limits[0]) / 255) if limits else samples
     with tempfile.TemporaryDirectory() as folder:

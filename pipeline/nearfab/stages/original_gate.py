@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nearfab.core.errors import GateFailed
+from nearfab.stages.trained_model import trained_model
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from nearfab.core.dataset import Dataset, Images, Split
+    from nearfab.core.network import Network
     from nearfab.nn.imported import TrainedModel
     from nearfab.nn.scaling import Scaling
     from nearfab.runner.stage import Job
@@ -27,6 +29,10 @@ _INT8_ERROR = 0.3
 """As a share of the outputs' deviation. It leaves room for the original's own rounding noise."""
 _INT8_AGREEMENT = 0.9
 _INT8_LOSS = 0.01
+_INT8_NOISE = 2.0
+"""Another 8-bit form rounds the maps as often as the original, and the weights a second time."""
+_CHANGED_ANSWERS = 0.05
+"""At one point of drift. Most changes cancel in the accuracy, so they grow as its square root."""
 _QONNX_ERROR = 0.1
 _QONNX_AGREEMENT = 0.95
 _QONNX_IMAGES = 48
@@ -90,7 +96,6 @@ def relative_error(logits: NDArray[Any], outputs: NDArray[Any]) -> float:
 
 def check_quantized(job: Job, model: TrainedModel, scaling: Scaling, logits_of: Logits) -> None:
     """For an int8 or a QONNX model, which nearfab follows closely but not to the last bit."""
-    import numpy as np
 
     from nearfab.stages.gates import compare
 
@@ -114,10 +119,7 @@ def check_quantized(job: Job, model: TrainedModel, scaling: Scaling, logits_of: 
     if not dataset.classes:
         return
     scores = _scores(logits, outputs)
-    # The original's outputs are coarse, so several may tie for the largest.
-    agreement = figures["agreement"] = float(
-        np.mean(scores[np.arange(len(scores)), logits.argmax(axis=1)] == scores.max(axis=1))
-    )
+    agreement = figures["agreement"] = float(_agrees(logits, scores).mean())
     least = _QONNX_AGREEMENT if model.is_qonnx else _INT8_AGREEMENT
     comparison = compare(scores, logits, split.labels)
     if agreement < least or comparison.exceeds(_INT8_LOSS):
@@ -126,6 +128,53 @@ def check_quantized(job: Job, model: TrainedModel, scaling: Scaling, logits_of: 
             f"({least:.0%} is needed), and loses {comparison.lost - comparison.gained} right "
             f"answers to it. {_BUG}"
         )
+
+
+def check_end_to_end(job: Job, network: Network, advice: str) -> None:
+    """Holds a network that was quantized anew to the int8 file that it came from.
+
+    The original's own rounding sets it apart from any other form of the model. The frozen network,
+    which has the same weights and rounds nothing, shows how far.
+    """
+    import numpy as np
+
+    from nearfab.core import reference
+    from nearfab.core.onnx import read_onnx
+    from nearfab.stages.gates import Comparison, compare
+
+    run, settings, model = job.run, job.run.settings.quantize, trained_model(job.run)
+    split, name = compared_split(run.dataset), model.path.name
+    logits = reference.logits(network, split.images)
+    frozen = reference.logits(read_onnx(run.path("frozen.onnx")), split.images)
+    outputs = model.outputs(model.scaling(run.settings.train, run.dataset)(split.images), frozen)
+    assert outputs is not None
+    error, own = relative_error(logits, outputs), relative_error(frozen, outputs)
+    figures = job.figures["original"] = {"images": len(split), "relative_error": error}
+    if not run.dataset.classes:
+        allowed = math.hypot(_INT8_NOISE * own, math.sqrt(settings.drift_limit / 100))
+        if not error <= allowed:
+            raise GateFailed(
+                f"The outputs differ from those of {name} by {error:.1%} of their deviation. Its "
+                f"own rounding accounts for {own:.1%}, and {allowed:.1%} is allowed. {advice}"
+            )
+        return
+    scores = _scores(frozen, outputs)
+    agrees, agreed = _agrees(logits, scores), _agrees(frozen, scores)
+    figures["agreement"] = float(agrees.mean())
+    answers = Comparison(len(split), int(np.sum(agreed & ~agrees)), int(np.sum(agrees & ~agreed)))
+    right = compare(scores, logits, split.labels)
+    changed = _CHANGED_ANSWERS * math.sqrt(settings.drift_limit)
+    if answers.exceeds(changed) or right.exceeds(_INT8_LOSS + settings.max_loss / 100):
+        raise GateFailed(
+            f"The network gives the answer of {name} on {agrees.mean():.1%} of {len(split):,} "
+            f"images, where the frozen one does on {agreed.mean():.1%}, and loses "
+            f"{max(right.lost - right.gained, 0)} right answers to it. {advice}"
+        )
+
+
+def _agrees(logits: NDArray[Any], scores: NDArray[Any]) -> NDArray[Any]:
+    """The original's scores are coarse, so several may tie for the largest."""
+    return scores[range(len(scores)), logits.argmax(axis=1)] == scores.max(axis=1)
 
 
 def _note_ending(job: Job, logits: NDArray[Any], outputs: NDArray[Any]) -> None:

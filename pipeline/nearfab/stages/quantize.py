@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from nearfab.core.errors import BadInput, DoesNotFit, GateFailed
 from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.runner.stage import Job, Stage
+from nearfab.stages.original_gate import check_end_to_end
+from nearfab.stages.trained_model import trained_model
 
 if TYPE_CHECKING:
     from nearfab.core.dataset import Split
@@ -21,12 +23,11 @@ if TYPE_CHECKING:
     from nearfab.runner.run import Run
 
 OUTPUT = "quantized.onnx"
+NEEDS_LABELS = "quantize.min_accuracy needs labelled data: add labels, or leave it unset."
 _EXPECTED = "validation.npy"
 _STATISTICS_IMAGES = 256
 _FEW_ERRORS = 20
 """With fewer errors than this to begin with, counting them cannot show a small loss."""
-_DRIFT_TOLERANCE, _LEAST_DRIFT_LIMIT = 3.0, 0.1
-"""Drift is only a forecast of loss, so the gate lets it reach a multiple of the allowed loss."""
 _ERROR_GROWTH = 0.1
 """The default loss suits a model that seldom errs. For one that often does, drift may also reach
 this share of its error rate, which is still far less than counting a few errors could show."""
@@ -38,6 +39,7 @@ class _Judge:
 
     calibration_set: CalibrationSet
     max_loss: float
+    drift_limit: float
     min_accuracy: float
     error_growth: float
     """The share of the frozen model's error rate that drift may reach, whatever `max_loss` is."""
@@ -61,10 +63,6 @@ class _Judge:
             )
         return min(self.max_loss, 100 * (self.float_accuracy - self.min_accuracy))
 
-    @property
-    def _drift_limit(self) -> float:
-        return max(self.max_loss * _DRIFT_TOLERANCE, _LEAST_DRIFT_LIMIT)
-
     def objection(self, network: Network) -> str:
         from nearfab.quantize.calibration import logits
 
@@ -77,7 +75,7 @@ class _Judge:
         from nearfab.quantize.fidelity import relative_error
 
         error = relative_error(self.calibration_set.logits, logits)
-        if error > (limit := math.sqrt(self._drift_limit / 100)):
+        if error > (limit := math.sqrt(self.drift_limit / 100)):
             return (
                 f"The outputs differ from the frozen model's by {error:.1%} of their root mean "
                 f"square, and the limit is {limit:.1%}."
@@ -102,7 +100,7 @@ class _Judge:
             )
         if after < self.min_accuracy:
             return f"Validation accuracy is {after:.2%}, short of {self.min_accuracy:.2%}."
-        limit = max(self._drift_limit, 100 * (1 - before) * self.error_growth)
+        limit = max(self.drift_limit, 100 * (1 - before) * self.error_growth)
         if (1 - before) * len(split) < _FEW_ERRORS and (
             drift := self.calibration_set.drift(network)
         ) > limit:
@@ -122,7 +120,7 @@ def check(run: Run) -> None:
     from nearfab.quantize.widths import tensors
 
     network = run.recipe.network(run.dataset.shape, len(run.dataset.classes))
-    fixed, target = _fixed_widths(run, network), _target(run)
+    fixed, target = fixed_widths(run, network), target_of(run)
     if not target.frames_per_second and math.isinf(target.weight_bytes):
         return
     smallest = pruning_policy.smallest(network, run.settings.quantize, fixed)
@@ -145,9 +143,9 @@ def build(job: Job) -> None:
     run, settings = job.run, job.run.settings.quantize
     judge = _judge(run)
     calibration_set, allowed = judge.calibration_set, judge.allowed
-    fixed = _fixed_widths(run, calibration_set.network)
+    fixed = fixed_widths(run, calibration_set.network)
     compression = Compression(
-        calibration_set, settings, fixed, _target(run), allowed, judge.objection
+        calibration_set, settings, fixed, target_of(run), allowed, judge.objection
     )
     best = compression.run()
     write_onnx(best.network, job.out / OUTPUT)
@@ -174,11 +172,10 @@ def gate(job: Job) -> None:
     from nearfab.stages.gates import mismatches
 
     run, network = job.run, read_onnx(job.out / OUTPUT)
-    validation, target, judge = run.dataset.validation, _target(run), _judge(run)
+    validation, target, judge = run.dataset.validation, target_of(run), _judge(run)
     logits, cost = reference.logits(network, validation.images), target.cost(network)
     job.score(reference.logits(network, run.dataset.test.images))
-    bits = 8 * cost.weight_bytes / network.weight_count
-    job.figures["weight_bits"] = bits
+    record_size(job, network, cost.weight_bytes)
     if judge.calibration_set.has_labels:
         job.figures["validation_accuracy"] = accuracy(logits, validation.labels)
     else:
@@ -186,12 +183,6 @@ def gate(job: Job) -> None:
         job.figures["relative_error"] = relative_error(wanted, logits)
         if network.classes > 1:
             job.figures["agreement"] = accuracy(logits, wanted.argmax(axis=1))
-    job.sections["network"] = {
-        "weights": network.weight_count,
-        "macs": network.macs,
-        "weight_bytes": cost.weight_bytes,
-    }
-    job.summary = f"{bits:.1f} bits a weight, {cost.weight_bytes:,} bytes; {job.figures['method']}"
 
     if wrong := mismatches(logits, np.load(job.work / _EXPECTED)):
         raise GateFailed(
@@ -202,6 +193,19 @@ def gate(job: Job) -> None:
         raise GateFailed(f"{objection} {job.detail['advice']}")
     if missed := target.missed(cost):
         raise GateFailed(f"The result, {cost}, misses {missed}. {job.detail['advice']}")
+    # Freeze holds a float model to its original all but exactly, but not an int8 one.
+    if run.model_kind in ("onnx", "tflite") and trained_model(run).is_int8:
+        check_end_to_end(job, network, job.detail["advice"])
+
+
+def record_size(job: Job, network: Network, weight_bytes: int) -> None:
+    bits = job.figures["weight_bits"] = 8 * weight_bytes / network.weight_count
+    job.sections["network"] = {
+        "weights": network.weight_count,
+        "macs": network.macs,
+        "weight_bytes": weight_bytes,
+    }
+    job.summary = f"{bits:.1f} bits a weight, {weight_bytes:,} bytes; {job.figures['method']}"
 
 
 def _judge(run: Run) -> _Judge:
@@ -210,10 +214,16 @@ def _judge(run: Run) -> _Judge:
 
     network, settings = read_onnx(run.path("frozen.onnx")), run.settings.quantize
     if settings.min_accuracy and not run.dataset.classes:
-        raise BadInput("quantize.min_accuracy needs labelled data: add labels, or leave it unset.")
+        raise BadInput(NEEDS_LABELS)
     calibration_set = CalibrationSet(network, run.dataset, _augmentation(run), run.seed)
     growth = 0.0 if "max_loss" in settings.model_dump(exclude_defaults=True) else _ERROR_GROWTH
-    return _Judge(calibration_set, settings.max_loss, settings.min_accuracy or 0.0, growth)
+    return _Judge(
+        calibration_set,
+        settings.max_loss,
+        settings.drift_limit,
+        settings.min_accuracy or 0.0,
+        growth,
+    )
 
 
 def _augmentation(run: Run) -> Method:
@@ -241,7 +251,7 @@ def _limits(run: Run) -> FirmwareSettings:
     return firmware.model_copy(update=unread | {"goal": goal})
 
 
-def _target(run: Run) -> Target:
+def target_of(run: Run) -> Target:
     from nearfab.quantize.target import Target
 
     chip = None if run.board.hls_only else run.board.chip
@@ -257,7 +267,7 @@ def _recipe_widths(run: Run) -> tuple[dict[str, int], dict[str, int]]:
     return recipe.weight_bits, recipe.activation_bits
 
 
-def _fixed_widths(run: Run, network: Network) -> Widths:
+def fixed_widths(run: Run, network: Network) -> Widths:
     """A setting for one layer comes first, then one for all layers, then the recipe."""
     from nearfab.quantize.pruning import can_lose_channels
     from nearfab.quantize.widths import Tensor, tensors

@@ -46,12 +46,10 @@ def quantized_form(run: Run) -> Quantizers | None:
     model = trained_model(run)
     if not (model.is_int8 and model.input_range):
         return None
-    has_samples = "source" in run.settings.data.model_fields_set
-    if has_samples and run.settings.quantize.model_dump(exclude_defaults=True):
-        return None
-    if run.board.hls_only or _fits(run, network_of(run, quantizers="round")):
+    keeps = not run.settings.quantize.model_dump(exclude_defaults=True)
+    if keeps and (run.board.hls_only or _fits(run, network_of(run, quantizers="round"))):
         return "round"
-    return None if has_samples else "shift"  # Random inputs would calibrate it wrongly.
+    return None if "source" in run.settings.data.model_fields_set else "ranges"
 
 
 def _fits(run: Run, network: Network) -> bool:

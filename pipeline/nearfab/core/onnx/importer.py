@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from nearfab.core.errors import BadInput
-from nearfab.core.network import PIXELS, Format, Network, Shape
+from nearfab.core.network import PIXELS, Network, Shape
 from nearfab.core.onnx.chains import with_tables
-from nearfab.core.onnx.eight_bit import with_eight_bit_weights
 from nearfab.core.onnx.fold import fold
 from nearfab.core.onnx.rescale import with_integer_scalings
 from nearfab.core.onnx.tidy import tidy
@@ -44,17 +43,11 @@ def import_network(
             if {np.size(scale), np.size(offset)} - {1, pixels.index.shape[3]}:
                 raise BadInput("The input's scaling needs one number, or one for each channel.")
             tracer.name = "scaling"
-            shift = offset
-            if quantizers == "shift":  # In whole pixels, and apart from what the weights absorb.
-                pixels = tracer.scale(pixels, offset=np.rint(np.divide(offset, scale)))
-                pixels, shift = tracer.quantize(pixels, Format(16, True, 0)), 0
-                tracer.start_at(pixels)
-            image = tracer.scale(pixels, scale, shift).moved(image.index)
+            image = tracer.scale(pixels, scale, offset).moved(image.index)
         pixel_format = PIXELS if quantizers == "round" else None
         return tracer.network(walk(tracer, image), pixel_format, keeps_sigmoid)
 
-    network = finished(trace_any_layout(dims, hint, trace))
-    return with_eight_bit_weights(network) if quantizers == "shift" else network
+    return finished(trace_any_layout(dims, hint, trace))
 
 
 def finished(traced: Network) -> Network:

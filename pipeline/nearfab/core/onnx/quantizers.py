@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from nearfab.core.network import RELU, Activation, Format
 from nearfab.core.onnx.call import Call, number
 from nearfab.core.onnx.fold import is_power_of_two
+from nearfab.core.onnx.ranges import Range
 from nearfab.core.onnx.tracer import Tracer, Unsupported, View
 
 _ROUNDINGS: dict[str, Literal["floor", "even"]] = {
@@ -21,8 +22,6 @@ _ROUNDINGS: dict[str, Literal["floor", "even"]] = {
     "HALF_EVEN": "even",
 }
 _RELU6_TOP = 6.0
-_CLIPPED_SHARE = 0.1
-"""A range ends at the rarest of values, so losing this much of it beats losing a bit."""
 
 
 def quant(call: Call) -> View:
@@ -68,11 +67,9 @@ def _requantized(tracer: Tracer, view: View, scale: float, zero: int, kind: np.d
         return _rounded(tracer, view, np.array(scale), zero, grid)
     if not tracer.is_computed(view):
         return view
-    if tracer.quantizers == "shift":
-        grid = replace(grid, signed=low < 0)
-        reach = max(high / grid.high, low / grid.low if low < 0 else 0)
-        exponent = math.ceil(math.log2(reach * (1 - _CLIPPED_SHARE)))
-        return tracer.quantize(_implied(tracer, view, low, high), replace(grid, exponent=exponent))
+    if tracer.quantizers == "ranges":
+        marker = Range(grid.bits, low < 0, 0, ends=(low, high))
+        return tracer.quantize(_implied(tracer, view, low, high), marker)
     if tracer.quantizers == "clip":
         return tracer.clip(view, 0 if tracer.is_never_negative(view) else low, high)
     return _implied(tracer, view, low, high)

@@ -48,7 +48,7 @@ _SCRAMBLED = (
 
 Index = NDArray[np.int32]
 Result = TypeVar("Result")
-Quantizers = Literal["ignore", "clip", "round", "shift"]
+Quantizers = Literal["ignore", "clip", "round", "ranges"]
 _PIXEL_SCALING = "differs in scale from pixel to pixel: scale each channel as a whole"
 
 
@@ -87,8 +87,8 @@ class Tracer:
         """What to name the next layers after."""
         self.quantizers: Quantizers = "ignore"
         """What becomes of the ranges of an int8 model's tensors. "ignore" keeps only the ReLUs that
-        they stand for, "clip" keeps their limits, "round" keeps their integers, and "shift"
-        takes the next power of two for each scale. The last two make a quantized network."""
+        they stand for, "clip" keeps their limits, "round" keeps their integers, and "ranges"
+        marks them on the layers for `split_ranges`. Only "round" makes a quantized network."""
         self.holds_integers = False
         """Whether the model has quantized a tensor yet."""
         self.layers: list[Layer] = []
@@ -114,10 +114,6 @@ class Tracer:
     def is_computed(self, view: View) -> bool:
         """Whether more than a scaling lies between the pixels and `view`."""
         return view.layer not in self._scaled_pixels
-
-    def start_at(self, view: View) -> None:
-        """Counts `view` as the pixels, for `is_computed`."""
-        self._scaled_pixels.add(view.layer)
 
     def by_channel(self, view: View) -> View:
         """Gives a signal that came as a grey image, one row for each step, its channels back."""

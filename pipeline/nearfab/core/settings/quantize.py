@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt
 from nearfab.core.settings.section import Section
 
 MIN_BITS, MAX_BITS = 2, 8
+_DRIFT_TOLERANCE, _LEAST_DRIFT_LIMIT = 3.0, 0.1
 Bits = Annotated[int, Field(ge=MIN_BITS, le=MAX_BITS)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -45,6 +46,11 @@ class QuantizeSettings(LayerSettings):
             if (own := getattr(layer, setting)) is not None:
                 values[name] = own
         return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def drift_limit(self) -> float:
+        """Drift is only a forecast of loss, so the gate lets it reach a multiple of `max_loss`."""
+        return max(self.max_loss * _DRIFT_TOLERANCE, _LEAST_DRIFT_LIMIT)
 
     @property
     def narrowest_bits(self) -> tuple[int, int]:
