@@ -12,7 +12,8 @@ module nearfab_core(input clk, rst,
     output [{logit_bits}-1:0] m_axis_tdata, output m_axis_tvalid, m_axis_tlast,
     input m_axis_tready);
   reg [{logit_bits}-1:0] total;
-  reg [15:0] pixel, logit, pause;
+  reg [15:0] pixel, logit;
+  reg [19:0] pause;
   reg answering;
   assign s_axis_tready = !answering;
   assign m_axis_tvalid = answering && pause == 0;
@@ -24,7 +25,7 @@ module nearfab_core(input clk, rst,
       if (s_axis_tvalid) begin
         if (pixel < {used}) total <= 3 * total + s_axis_tdata;
         pixel <= pixel == {pixels} - 1 ? 0 : pixel + 1;
-        if (pixel == {used} - 1) {{answering, pause}} <= {{1'b1, 16'd{pause}}};
+        if (pixel == {used} - 1) {{answering, pause}} <= {{1'b1, 20'd{pause}}};
       end
     end else if (pause != 0) pause <= pause - 1;
     else if (m_axis_tready) begin

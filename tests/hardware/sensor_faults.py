@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from nearfab.core.camera import BASE_MHZ
 from nearfab.sim.camera import Watcher
 from nearfab.sim.sensor import Fault, FaultKind
 
@@ -12,6 +13,8 @@ IN_FRAME = ("LOST_BYTES", "EXTRA_BYTES", "LOST_LINES", "EXTRA_LINES", "CUT")
 # After these the sensor must be set up again, which takes as long as 20 to 40 frames.
 OUTAGES = ("RESTART", "UNPLUGGED", "FPGA_RESET")
 PATIENCE_SECONDS = 2
+# Times the due rate: a pixel clock of about 14 MHz.
+FASTEST = {"ov7670": 1.15, "hm01b0": 2.3}
 
 
 @dataclass
@@ -60,7 +63,7 @@ class Campaign:
             self.tally.wrong_answers += not (exact and seen.answer.label == logits.argmax())
 
     def await_answer(self, number, frames=0):
-        deadline = self.board.now() + PATIENCE_SECONDS + frames * self.watcher.frame_seconds
+        deadline = self.board.now() + PATIENCE_SECONDS + frames / 10
         while number not in self.answered and self.board.now() < deadline:
             self.step()
         self.tally.next_frames_missed += number not in self.answered
@@ -87,7 +90,7 @@ class Campaign:
             self.step()
         began = self.board.now()
         if kind != "RESTART":
-            self.board.wait(random.uniform(0, 0.7) * self.watcher.frame_seconds)
+            self.board.wait(random.uniform(0, 0.7) * self.frame_seconds)
         if kind == "FPGA_RESET":
             self.board.restart()
         elif kind == "UNPLUGGED":
@@ -108,7 +111,9 @@ class Campaign:
         )
         struck = self.random.permutation(len(batches))
         for at, faults in zip(struck, batches, strict=True):
-            self.sensor.set_drift(self.random.uniform(0.9, 1.15))
+            sensor = self.sensor.view.sensor
+            self.sensor.set_drift(drift := self.random.uniform(0.9, FASTEST[sensor.name]))
+            self.frame_seconds = sensor.frame_cycles / BASE_MHZ / 1e6 / drift
             self.in_frames(len(faults))
             if at < outages:
                 self.outage(OUTAGES[at % len(OUTAGES)])

@@ -19,14 +19,16 @@ def board_with(folder, core, camera, fit):
     return SimulatedBoard.from_verilog(folder)
 
 
-def test_colour_frames_are_exact_at_the_sensors_rate(tmp_path):
-    core = StandIn(shape=(70, 64, 3), logit_bytes=3)
+def test_colour_frames_are_exact_and_those_that_find_the_core_busy_are_counted(tmp_path):
+    core = StandIn(shape=(70, 64, 3), logit_bytes=3, pause=400_000)
     board = board_with(tmp_path, core, "ov7670", "pad")
     pictures = np.random.default_rng(0).integers(0, 256, (3, 240, 320, 3), np.uint8)
     watched, frames = watch(board, pictures), board.sensor.view.through(pictures)
     assert (watched.frames == frames).all() and (watched.logits == core.logits(frames)).all()
     assert [answer.label for answer in watched.answers] == core.logits(frames).argmax(1).tolist()
-    assert watched.frames_per_second == pytest.approx(30, rel=0.01)
+    assert watched.frames_per_second == pytest.approx(15, rel=0.01)
+    status = Device(board.host_pipe(), board.info, TIMEOUT).camera_status()
+    assert (status.dropped, status.broken) == (3, 0)
 
 
 def test_no_broken_frame_is_answered_and_the_next_is_right(tmp_path):
@@ -34,5 +36,4 @@ def test_no_broken_frame_is_answered_and_the_next_is_right(tmp_path):
     board = board_with(tmp_path, core, "hm01b0", "stretch")
     tally = Campaign(board, core.logits, seed=0).run(count=13, outages=1)
     assert (tally.failures, tally.faults.total()) == (0, 13)
-    with Device(board.host_pipe(), board.info, TIMEOUT) as device:
-        print(tally, device.camera_status())
+    assert Device(board.host_pipe(), board.info, TIMEOUT).camera_status().broken == 13

@@ -53,6 +53,12 @@ def test_pins_clock_and_led_polarity(name):
         assert (pins.rx, pins.tx) == (serial["uart.rx"], serial["uart.tx"])
 
 
+@pytest.mark.parametrize("name", [name for name in PLATFORMS if name != "tangnano9k"])
+def test_header_pins_are_on_a_connector(name):
+    board, connectors = load_board(name), platform_of(name).connectors
+    assert set(board.header) <= {pin for each in connectors for pin in each.mapping.values()}
+
+
 @pytest.mark.parametrize("name", ["icebreaker", "ulx3s-25f", "ulx3s-85f"])
 def test_memory_pins(name):
     known = {}
