@@ -34,6 +34,8 @@ SELF_TEST = "self-test"
 """A folder with another program for the same engine: its ports, its parts and its vectors."""
 LINK_MODULE = "nearfab_link"
 LINK_VERILOG = "link.v"
+CYCLES_PER_SCK, FASTEST_SCK_MHZ = 2, 50
+"""What routing holds an SPI port to. Hosts have the same from protocol.spi_hz."""
 LINK_BUFFER_BESIDE_SPRAM = 2048
 """Bytes, once the core has taken all single-port RAM: four of an UltraPlus's block RAMs."""
 

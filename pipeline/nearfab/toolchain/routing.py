@@ -1,6 +1,7 @@
 """Placement and routing with nextpnr, and what its log tells."""
 
 import logging
+import math
 import os
 import re
 import time
@@ -16,6 +17,7 @@ import psutil
 
 from nearfab.core import progress
 from nearfab.core.errors import BadInput, DoesNotFit
+from nearfab.core.ports import CYCLES_PER_SCK, FASTEST_SCK_MHZ
 from nearfab.core.settings.device import DeviceSettings
 from nearfab.toolchain import tools
 from nearfab.toolchain.families.base import NETLIST, OpenFamily, Resources
@@ -36,6 +38,7 @@ _LARGE_LUTS, _POOR_CLOCK = 25_000, 0.8
 # About twice what a router takes, for each LUT that the chip has.
 _ROUTER_BYTES_PER_LUT, _LEAST_ROUTER_BYTES = 25_000, 2**29
 _MOST_ROUTERS = 8
+_SCK = "spi_sck"
 
 
 class Overflow(DoesNotFit):
@@ -64,7 +67,21 @@ def reported_mhz(output: str) -> float:
     final = output.rpartition("Routing complete")[2]
     if "Hold/min time violation" in final:
         return 0
-    return min(map(float, re.findall(r"Max frequency for clock .*: ([\d.]+) MHz", final)))
+    clocks = re.findall(r"Max frequency for clock (.*): ([\d.]+) MHz", final)
+    return min(float(mhz) for name, mhz in clocks if _SCK not in name)
+
+
+def mhz_for_spi(output: str, family: OpenFamily) -> float:
+    """The fastest clock whose SCK the routed SPI port keeps up with, at its pins as well."""
+    final = output.rpartition("Routing complete")[2]
+    limits = [*map(float, re.findall(rf"Max frequency for clock .*{_SCK}.*: ([\d.]+) MHz", final))]
+    # A controller reads MISO at SCK's rise.
+    for edge, ns in re.findall(
+        rf"Max delay (pos|neg)edge \S*{_SCK}.*-> <async> *: ([\d.]+)", final
+    ):
+        limits.append(1000 / (float(ns) + family.spi_pads_ns) / (1 if edge == "pos" else 2))
+    sck = min(limits, default=math.inf)
+    return math.inf if sck >= FASTEST_SCK_MHZ else sck * CYCLES_PER_SCK
 
 
 def nextpnr(
@@ -120,6 +137,7 @@ def best_routing(
                 attempts.use_heap_placer()
             else:
                 fmax = family.finish_routing(folder / f"attempt-{seed}.json", reported_mhz(output))
+                fmax = min(fmax, mhz_for_spi(output, family))
                 if best is None or fmax > best.fmax_mhz:
                     best = Routing(seed, output, fmax)
                     for attempt in folder.glob(f"attempt-{seed}.*"):

@@ -170,6 +170,9 @@ class OpenFamily(Family):
     """A four-input LUT: its type, the parameter with its table, its inputs and its output."""
     further_outputs: ClassVar[Mapping[str, str]] = {}
     """What `pack` needs from nextpnr besides the netlist: each option, with its file's suffix."""
+    spi_pads_ns: ClassVar[float] = 10
+    """An allowance for what nextpnr leaves out between SCK and MISO: both pads, the clock's
+    buffer, and a controller's setup time."""
     has_static_placer: ClassVar[bool] = True
     """nextpnr's --help may list that placer for a family whose router then refuses it."""
 

@@ -105,6 +105,7 @@ class Ice40(OpenFamily):
         logic_share=0.9,
     )
     memory_cells = _MemoryCells()
+    spi_pads_ns = 16
     part_fields = ("package",)
     simulated_from = "bitstream"
     bitstream = "top.bin"
