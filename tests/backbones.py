@@ -74,5 +74,10 @@ def tinted(count, side=48, classes=3, seed=0):
     return Split((noise + tints).clip(0, 255).astype(np.uint8), labels)
 
 
+def noise(count=60, side=48):
+    images = np.random.default_rng(0).integers(0, 256, (count, side, side, 3), np.uint8)
+    return Split(images, np.arange(count) % 3)
+
+
 def tinted_dataset(side=48):
     return Dataset(("red", "green", "blue"), *(tinted(n, side, seed=n) for n in (60, 30, 24)))

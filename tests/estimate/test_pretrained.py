@@ -19,7 +19,7 @@ from tests.synthetic import make_dataset
 CHIP = load_board("icebreaker").chip
 BUDGET = start_budget(Budget(CHIP, 5), None)
 TINTED = backbones.tinted_dataset()
-SHUFFLED = Split(TINTED.train.images, np.random.default_rng(0).permutation(TINTED.train.labels))
+NOISE = backbones.noise()
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +34,9 @@ def never():
 @pytest.mark.parametrize(
     "train",
     [
-        replace(SHUFFLED, images=SHUFFLED.images[:, :32, :32]),
-        replace(SHUFFLED, images=SHUFFLED.images[..., :2]),
-        replace(SHUFFLED, images=SHUFFLED.images.reshape(60, 1, -1, 1)),
+        replace(NOISE, images=NOISE.images[:, :32, :32]),
+        replace(NOISE, images=NOISE.images[..., :2]),
+        replace(NOISE, images=NOISE.images.reshape(60, 1, -1, 1)),
         Split(np.broadcast_to(np.uint8(0), (20_000, 64, 64, 3)), np.arange(20_000) % 3),
         make_dataset((48, 48, 1)).train,
     ],
@@ -47,7 +47,7 @@ def test_nothing_is_downloaded_where_a_backbone_cannot_help(train):
 
 
 def test_a_backbone_that_is_no_better_is_rejected(backbone):
-    start = consider(Offer(lambda: backbone), SHUFFLED, 3, replace(BUDGET, macs=200_000))
+    start = consider(Offer(lambda: backbone), NOISE, 3, replace(BUDGET, weights=400))
     assert start.cuts and start.chosen is None
 
 
@@ -83,7 +83,7 @@ def fake_cuts(monkeypatch, backbone, by_side):
 )
 def test_the_cut_is_where_false_labels_stop_falling(backbone, monkeypatch, shares, depth):
     offer = fake_cuts(monkeypatch, backbone, {48: shares})
-    assert consider(offer, SHUFFLED, 3, BUDGET).chosen.layer == backbone.cuts[depth]
+    assert consider(offer, NOISE, 3, BUDGET).chosen.layer == backbone.cuts[depth]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_the_cut_is_where_false_labels_stop_falling(backbone, monkeypatch, share
 def test_the_size_is_the_smallest_that_does_as_well(backbone, monkeypatch, at_64, at_80, chosen):
     offer = fake_cuts(monkeypatch, backbone, {48: [0.3] * 3, 64: [at_64] * 3, 80: [at_80] * 3})
     samples = (backbones.tinted(60, side) for side in (48, 64, 80))
-    trials = choose_size(offer, SHUFFLED, samples, 3, BUDGET)
+    trials = choose_size(offer, NOISE, samples, 3, BUDGET)
     assert [trial["size"][0] for trial in trials if trial["chosen"]] == chosen
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,8 +12,7 @@ from tests import backbones
 
 
 def test_with_no_network_it_trains_from_scratch_and_says_so(make_job, caplog):
-    dataset = backbones.tinted_dataset()
-    np.random.default_rng(0).shuffle(dataset.train.labels)
+    dataset = replace(backbones.tinted_dataset(), train=backbones.noise())
     job = make_job({"estimate": {"max_macs": 200_000}}, dataset)
     STAGE.build(job)
     assert load_recipe(job.out / OUTPUT).pretrained is None
