@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from nearfab.core.pretrained import load_backbone
 from nearfab.core.settings import Settings
 from nearfab.core.settings.estimate import EstimateSettings
 from nearfab.estimate import estimate, pretrained
-from nearfab.estimate.budget import Budget, goals_of
+from nearfab.estimate.budget import Budget, Candidate, goals_of
 from nearfab.estimate.cuts import Cut, probed_false_labels
 from nearfab.estimate.pretrained import Offer, choose_size, consider, start_budget
 from tests import backbones
@@ -47,7 +48,7 @@ def test_nothing_is_downloaded_where_a_backbone_cannot_help(train):
 
 
 def test_a_backbone_that_is_no_better_is_rejected(backbone):
-    start = consider(Offer(lambda: backbone), NOISE, 3, replace(BUDGET, weights=400))
+    start = consider(Offer(lambda: backbone), NOISE, 3, replace(BUDGET, weights=1000))
     assert start.cuts and start.chosen is None
 
 
@@ -56,8 +57,7 @@ def test_a_named_backbone_is_cut_within_the_budget(backbone):
     found = estimate(TINTED, CHIP, EstimateSettings(max_weights=1000), offer=offer)
     assert found.recipe.pretrained.sha256 == backbone.sha256
     assert found.start.chosen.false_labels < 0.1
-    assert {cut.fits for cut in found.start.cuts} == {True, False}
-    assert all(cut.fits == (cut.network.weight_count <= 1000) for cut in found.start.cuts)
+    assert found.chosen.network.weight_count <= 1000 < found.start.cuts[-1].network.weight_count
     with pytest.raises(DoesNotFit, match="No cut of"):
         estimate(TINTED, CHIP, EstimateSettings(max_weights=10), offer=offer)
 
@@ -65,15 +65,20 @@ def test_a_named_backbone_is_cut_within_the_budget(backbone):
 def fake_cuts(monkeypatch, backbone, by_side):
     """For each side of the images, each cut's false labels. A negative one does not fit."""
 
-    def study(_, sample, classes, budget):
+    def study(_, sample, classes, stride):
         shape = sample.images.shape[1:]
-        recipes = {layer: backbone.recipe(layer) for layer in backbone.cuts}
+        recipes = {layer: backbone.recipe(layer, stride) for layer in backbone.cuts}
         return [
-            Cut(layer, 2, recipe, recipe.network(shape, 3), np.full(60, abs(false)), false > 0)
+            Cut(layer, stride, recipe, recipe.network(shape, 3), np.full(60, abs(false)))
             for (layer, recipe), false in zip(recipes.items(), by_side[shape[0]], strict=True)
         ]
 
+    def costed(cut, budget):
+        fits = by_side[cut.network.input_shape[0]][backbone.cuts.index(cut.layer)] > 0
+        return Candidate(cut.recipe, cut.network, SimpleNamespace(frames_per_second=99 * fits))
+
     monkeypatch.setattr(pretrained, "study_cuts", study)
+    monkeypatch.setattr(Cut, "costed", costed)
     return Offer(lambda: backbone)
 
 

@@ -10,7 +10,7 @@ from nearfab.core.network import format_shape
 from nearfab.core.recipe import Conv, Pool, Recipe
 from nearfab.estimate.budget import Candidate
 from nearfab.estimate.choose import Estimate
-from nearfab.estimate.pretrained import Start
+from nearfab.estimate.pretrained import Start, fine_tuned_share
 from nearfab.estimate.rule import Array
 from nearfab.estimate.survey import UNITS_LEVEL, Level
 
@@ -78,7 +78,7 @@ def _start(start: Start) -> dict[str, Any]:
             "stem_stride": cut.stem_stride,
             "macs": cut.network.macs,
             "false_labels": cut.false_labels,
-            "fits": cut.fits,
+            "fits": cut in start.affordable,
             "chosen": cut is start.chosen,
         }
         for cut in start.cuts
@@ -88,7 +88,7 @@ def _start(start: Start) -> dict[str, Any]:
 
 def _start_reasons(start: Start) -> list[str]:
     source, chosen, rate = start.backbone.source, start.chosen, start.budget.frames_per_second
-    fitting = [cut.false_labels for cut in start.cuts if cut.fits]
+    fitting = [cut.false_labels for cut in start.affordable]
     if not fitting:
         return [f"Pretrained start: no cut of {source} keeps the budget at {rate:g} frames/s."]
     found = (
@@ -97,11 +97,14 @@ def _start_reasons(start: Start) -> list[str]:
     )
     if not chosen:
         return [f"{found} That is not clearly fewer, so a small network is trained from scratch."]
+    share = fine_tuned_share(chosen, start.chance)
     return [
         found,
         f"Cut: {chosen.layer} is the cheapest within a point of that, at {chosen.false_labels:.1%}."
         + " The first conv does not stride, so later layers see the image twice as large."
         * (chosen.stem_stride == 1),
+        f"Fine-tuning: chance would give {start.chance:.0%} false labels. The nearer to that the "
+        f"cut is, the more of it trains: here the last {share:.0%} of its layers.",
     ]
 
 

@@ -1,5 +1,6 @@
 """Whether to start from a pretrained backbone, at what image size, and where to cut it."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -15,10 +16,18 @@ from nearfab.core.settings.train import Method
 from nearfab.core.sizes import SAMPLE, SizeTrial
 from nearfab.core.texture import texture
 from nearfab.estimate.budget import Budget, Candidate
-from nearfab.estimate.cuts import Cut, costed_cut, probed_false_labels, study_cuts
+from nearfab.estimate.cuts import (
+    Cut,
+    affordable,
+    choose_cut,
+    ladder,
+    probed_false_labels,
+    stem_strides,
+    study_cuts,
+)
 from nearfab.estimate.rule import Array
 
-CAMERA_RATE = 12
+CAMERA_RATE = 11
 """Frames/s to plan for, which leaves 10 if routing has to slow the clock."""
 _BITS = 8
 """A backbone's depthwise and linear layers seldom survive fewer."""
@@ -27,9 +36,8 @@ _EASY = 0.15
 """Of chance's false labels. Below it, a small network has little left to get wrong."""
 _CLEARLY_FEWER, _SURE = 0.85, 2.0
 """A backbone is tens of times slower, so it must cut false labels to this share, beyond noise."""
-_WORTHWHILE = 0.01
-"""A larger image or a deeper cut must lower false labels by this much."""
-_ALTERNATIVES = 3
+_SHARE_FOR_DIFFICULTY, _LEAST_SHARE = 1.75, 0.2
+_CANDIDATES = 3
 
 
 @dataclass(frozen=True)
@@ -47,8 +55,10 @@ class Start:
 
     backbone: Backbone
     cuts: list[Cut]
+    affordable: list[Cut]
     untrained: float
     """False labels without it."""
+    chance: float
     chosen: Cut | None
     budget: Budget
 
@@ -78,13 +88,13 @@ def consider(offer: Offer, train: Split, classes: int, budget: Budget) -> Start 
     untrained = _untrained_false_labels(sample)
     if not (backbone := _backbone(offer, untrained, sample.labels)):
         return None
-    cuts = study_cuts(backbone, sample, classes, budget)
-    best, chosen = _best(cuts), None
-    if best and (offer.is_required or _is_clearly_better(best.false, untrained)):
-        enough = best.false_labels + _WORTHWHILE
-        good = (cut for cut in cuts if cut.fits and cut.false_labels <= enough)
-        chosen = min(good, key=lambda cut: cut.network.macs)
-    return Start(backbone, cuts, float(untrained.mean()), chosen, budget)
+    strides = stem_strides(sample.images.shape[1:])
+    cuts = [cut for stride in strides for cut in study_cuts(backbone, sample, classes, stride)]
+    kept = affordable(cuts, budget)
+    chosen = _worth_using(choose_cut(kept, budget), untrained, offer)
+    return Start(
+        backbone, cuts, kept, float(untrained.mean()), _chance(sample.labels), chosen, budget
+    )
 
 
 def may_help(shape: tuple[int, ...], images: int) -> bool:
@@ -104,54 +114,56 @@ def choose_size(
     untrained = _untrained_false_labels(usual)
     if not (backbone := _backbone(offer, untrained, usual.labels)):
         return []
-    found: dict[tuple[int, int], Cut] = {}
+    cuts: list[Cut] = []
     for sample in samples:
-        if not (cut := _best(study_cuts(backbone, sample, classes, budget))):
-            break
-        found[sample.images.shape[1:3]] = cut
-        # Larger images would force still shallower cuts.
-        if cut.false_labels > min(each.false_labels for each in found.values()) + _WORTHWHILE:
-            break
-    best = _best(found.values())
-    if not best or not (offer.is_required or _is_clearly_better(best.false, untrained)):
+        # A stride does no better than half the size, so it is tried only where that is not.
+        strides = stem_strides(sample.images.shape[1:])
+        for stride in strides[-1:] if cuts else strides:
+            cuts += study_cuts(backbone, sample, classes, stride)
+    kept = affordable(cuts, budget)
+    if not (chosen := _worth_using(choose_cut(kept, budget), untrained, offer)):
         return []
-    enough = best.false_labels + _WORTHWHILE
-    chosen = next(size for size, cut in found.items() if cut.false_labels <= enough)
     return [
-        SizeTrial(size=list(size), false_labels=cut.false_labels, chosen=size == chosen)
-        for size, cut in found.items()
+        SizeTrial(
+            size=list(shape[:2]),
+            false_labels=min(cut.false_labels for cut in its),
+            chosen=shape == chosen.network.input_shape,
+        )
+        for shape, its in itertools.groupby(kept, lambda cut: cut.network.input_shape)
     ]
 
 
 def start_candidates(start: Start) -> list[Candidate]:
-    """The chosen cut, and then the best that have at most 2/3 of the work of the one before."""
+    """The chosen cut, and then the best ones that each take at most half the work."""
     assert start.chosen
-    reasons = {id(start.chosen): "the cheapest cut at which false labels have stopped falling"}
-    cuts = [start.chosen]
-    while len(cuts) <= _ALTERNATIVES:
-        most = cuts[-1].network.macs * 2 / 3
-        if not (cheaper := _best(cut for cut in start.cuts if cut.network.macs <= most)):
-            break
-        cuts.append(cheaper)
-    costs = (costed_cut(_with_method(cut), cut.network, start.budget) for cut in cuts)
+    reasons = {start.chosen: "the cheapest cut at which false labels have stopped falling"}
+    for cut in reversed(ladder(start.affordable)):
+        if len(reasons) < _CANDIDATES and 2 * cut.work <= min(each.work for each in reasons):
+            reasons[cut] = f"a faster cut, with {cut.false_labels:.1%} false labels"
     return [
-        replace(found, reason=reasons.get(id(cut), f"{cut.false_labels:.1%} false labels"))
-        for cut, found in zip(cuts, costs, strict=True)
-        if found.plan
+        replace(found, recipe=_with_fine_tuning(cut, start.chance), reason=reason)
+        for cut, reason in reasons.items()
+        if start.budget.allows(found := cut.costed(start.budget))
     ]
 
 
-def _with_method(cut: Cut) -> Recipe:
-    return cut.recipe.model_copy(update={"train": Method(fine_tune=0.5)})
+def fine_tuned_share(cut: Cut, chance: float) -> float:
+    """Features that already part the classes are mostly kept, lest few images spoil them."""
+    difficulty = cut.false_labels / chance if chance else 0
+    return round(min(max(_SHARE_FOR_DIFFICULTY * difficulty, _LEAST_SHARE), 1), 1)
 
 
-def _best(cuts: Iterable[Cut]) -> Cut | None:
-    return min((cut for cut in cuts if cut.fits), key=lambda cut: cut.false_labels, default=None)
+def _with_fine_tuning(cut: Cut, chance: float) -> Recipe:
+    return cut.recipe.model_copy(update={"train": Method(fine_tune=fine_tuned_share(cut, chance))})
+
+
+def _chance(labels: Array) -> float:
+    return float(1 - np.square(np.bincount(labels) / len(labels)).sum())
 
 
 def _backbone(offer: Offer, untrained: Array, labels: Array) -> Backbone | None:
-    chance = 1 - np.square(np.bincount(labels) / len(labels)).sum()
-    return offer.load() if offer.is_required or untrained.mean() > _EASY * chance else None
+    is_hard = untrained.mean() > _EASY * _chance(labels)
+    return offer.load() if offer.is_required or is_hard else None
 
 
 def _untrained_false_labels(sample: Split) -> Array:
@@ -164,7 +176,9 @@ def _untrained_false_labels(sample: Split) -> Array:
     return min(false, key=np.mean)
 
 
-def _is_clearly_better(false: Array, untrained: Array) -> bool:
-    gain = untrained - false
+def _worth_using(cut: Cut | None, untrained: Array, offer: Offer) -> Cut | None:
+    if cut is None or offer.is_required:
+        return cut
+    gain = untrained - cut.false
     is_sure = gain.mean() > _SURE * gain.std() / math.sqrt(len(gain))
-    return bool(is_sure and false.mean() < _CLEARLY_FEWER * untrained.mean())
+    return cut if is_sure and cut.false_labels < _CLEARLY_FEWER * untrained.mean() else None

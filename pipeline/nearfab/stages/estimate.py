@@ -61,7 +61,7 @@ def _pilot(run: Run) -> Pilot:
 
 
 def gate(job: Job) -> None:
-    from nearfab.core.recipe import load_recipe
+    from nearfab.core.recipe import Recipe, load_recipe
     from nearfab.estimate.budget import budget_of, costed
     from nearfab.estimate.cuts import costed_cut
     from nearfab.estimate.pretrained import start_budget
@@ -71,7 +71,8 @@ def gate(job: Job) -> None:
     recipe = load_recipe(job.out / OUTPUT)
     shape, classes = run.dataset.shape, len(run.dataset.classes)
     if recipe.pretrained:
-        found = costed_cut(recipe, recipe.network(shape, classes), start_budget(budget, None))
+        layers = Recipe(layers=recipe.layers, pretrained=recipe.pretrained)  # Already planned.
+        found = costed_cut(layers, shape, classes, start_budget(budget, None))
     else:
         found = costed(recipe, shape, classes, budget)
     weights, macs = found.network.weight_count, found.network.macs
