@@ -70,6 +70,15 @@ def test_a_float_regressor_takes_unlabelled_samples_and_keeps_its_one_output(tmp
     assert np.abs(predicted(tmp_path, samples) - expected).mean() < 0.1 * expected.std()
 
 
+def test_a_regressor_keeps_its_last_sigmoid(tmp_path):
+    weights, path = noise(12, 2), tmp_path / "share.onnx"
+    onnx.save(model((1, 12), "m = MatMul (x, w) y = Sigmoid (m)", 2, w=weights), path)
+    np.save(tmp_path / "x.npy", samples := np.random.default_rng(0).uniform(-2, 2, (80, 12)))
+    assert "dropped_ending" not in quantized(path, tmp_path, tmp_path / "x.npy")["freeze"]
+    expected = 1 / (1 + np.exp(-samples @ weights))
+    np.testing.assert_allclose(predicted(tmp_path, samples), expected, atol=0.04)
+
+
 def job_for(make_job, path, kind, classes):
     data = make_dataset((9, 8, 3), classes=classes)
     return make_job({"train": {"scaling": "0..1"}}, data, model_kind=kind, model_file=path)

@@ -401,9 +401,7 @@ class Tracer:
         self.layers.append(layer)
         if is_affine(layer) and layer.inputs[0] in self._scaled_pixels:
             self._scaled_pixels.add(layer.name)
-        inherited = not isinstance(layer, Conv | Table) and self._never_negative.issuperset(
-            layer.inputs
-        )
+        inherited = _keeps_sign(layer) and self._never_negative.issuperset(layer.inputs)
         if inherited or layer.activation.slope == 0 or (layer.output and not layer.output.signed):
             self._never_negative.add(layer.name)
         picks = isinstance(layer, Add | Concat) or (isinstance(layer, Pool) and layer.kind == "max")
@@ -510,6 +508,13 @@ def _layouts(dims: tuple[int, ...], hint: Shape | None) -> list[tuple[Shape, boo
                 f"The model's input has {len(dims) + 1} axes; images and signals have 2 to 4."
             )
     return sorted(layouts, key=lambda layout: (layout[0] != hint, layout[0][2]))
+
+
+def _keeps_sign(layer: Layer) -> bool:
+    """Whether its result is never negative if its inputs are not."""
+    if isinstance(layer, Conv):
+        return layer.is_affine and layer.weights.min() >= 0 and layer.bias.min() >= 0
+    return not isinstance(layer, Table)
 
 
 def refuse_huge(values: float) -> None:
