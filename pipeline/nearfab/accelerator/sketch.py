@@ -6,8 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from nearfab.accelerator.shared.spec import USUAL_LOOKUP_SLOTS
 from nearfab.core.errors import DoesNotFit
-from nearfab.core.network import INPUT, PIXELS, Activation, Conv, Format, Layer, Network, Pool
+from nearfab.core.network import (
+    INPUT,
+    PIXELS,
+    Activation,
+    Conv,
+    Format,
+    Layer,
+    Network,
+    Pool,
+    Table,
+)
 
 MOST_WEIGHTS = 140_000_000
 """More than 32 MB of flash holds, even at two bits each."""
@@ -38,6 +49,8 @@ def sketch(network: Network, weight_bits: Bits = 8, activation_bits: Bits = 8) -
         if isinstance(layer, Conv):
             layer = _typical(layer, _bits(weight_bits, layer), source, widths[layer.name], rng)
             output = None if layer.name == network.layers[-1].name else output
+        if isinstance(layer, Table):
+            layer = _with_scales(layer, rng)
         slope = layer.activation.slope
         activation = Activation(slope if slope in (0, 1) else 1 / 8)
         layers.append(replace(layer, activation=activation, output=output))
@@ -46,6 +59,12 @@ def sketch(network: Network, weight_bits: Bits = 8, activation_bits: Bits = 8) -
 
 def _bits(bits: Bits, layer: Layer) -> int:
     return bits if isinstance(bits, int) else bits.get(layer.name, _DEFAULT_BITS)
+
+
+def _with_scales(table: Table, rng: np.random.Generator) -> Table:
+    """Quantizing gives its channels a few scales, each of which takes a table of its own."""
+    gains = np.resize(rng.uniform(4, 32, USUAL_LOOKUP_SLOTS), len(table.input_gains))
+    return replace(table, input_gains=gains, output_gains=gains)
 
 
 def _typical(conv: Conv, bits: int, takes: int, gives: int, rng: np.random.Generator) -> Conv:

@@ -23,7 +23,7 @@ from nearfab.accelerator.shared.passes import Pass
 from nearfab.accelerator.shared.plan import ArraySize, SharedPlan
 from nearfab.accelerator.shared.program import Runs, runs_of
 from nearfab.accelerator.shared.schedule import Schedule, find_schedule
-from nearfab.accelerator.shared.spec import EngineSpec, power_of_two
+from nearfab.accelerator.shared.spec import USUAL_LOOKUP_SLOTS, EngineSpec, power_of_two
 from nearfab.core.board import SPRAM_WORDS
 from nearfab.core.errors import BadInput, DoesNotFit
 from nearfab.core.integer import IntegerNetwork
@@ -39,7 +39,6 @@ _MOST_UNASKED = 128
 """A larger array's wires crowd an ECP5: it routes very slowly, and to a slower clock."""
 _MAP_SHARE, _WORTH_RESIDENCE = 1 / 3, 1.03
 """Block RAM that is spread over the whole chip does the same, so more is taken only if it pays."""
-_USUAL_LOOKUP_SLOTS = 8
 _DEEPEST_CACHE, _DEEPEST_RAM = 1 << 12, 1 << 18
 
 
@@ -174,7 +173,7 @@ class _Sizing:
 
     def _with_lookups(self, spec: EngineSpec) -> EngineSpec:
         """With the usual number of slots if there is room, so that other networks fit as well."""
-        while 0 < spec.lookup_slots < _USUAL_LOOKUP_SLOTS:
+        while 0 < spec.lookup_slots < USUAL_LOOKUP_SLOTS:
             more = replace(spec, lookup_slots=2 * spec.lookup_slots)
             if not self._has_room(more) or more.table_parts > spec.table_parts:
                 break

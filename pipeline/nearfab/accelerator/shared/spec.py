@@ -24,6 +24,8 @@ SPARE_ROWS = 9
 """Of the cache: the loader learns a few cycles late that it is full."""
 SLOTS = 16
 """For passes that are loaded ahead. Two of them stay empty, for the same reason."""
+USUAL_LOOKUP_SLOTS = 8
+"""As many tables as quantizing gives a layer."""
 _LEAST_WORD_BITS = 32
 
 
