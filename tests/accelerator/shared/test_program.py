@@ -28,6 +28,7 @@ from nearfab.core.network import (
     Format,
     Network,
     Pool,
+    Product,
     Table,
     Window,
 )
@@ -139,6 +140,13 @@ def test_a_table_and_a_concatenation_after_convs_take_no_pass():
     plan = planned(Network((5, 5, 2), (first, second, table, both, mean), PIXELS))
     assert {each.layer for each in plan.passes} == {INPUT, first.name, "second", "mean"}
     check(plan)
+
+
+def test_a_product_of_few_channels_can_be_concatenated():
+    square = Product(name="square", inputs=(INPUT, INPUT), output=Format(8, False, 8))
+    same = Add(name="same", inputs=(INPUT,), output=square.output)
+    both = Concat(name="both", inputs=("square", "same"))
+    check(planned(Network((3, 5, 2), (square, same, both), PIXELS)))
 
 
 @pytest.mark.parametrize(("array", "bits"), [((2, 4), 8), ((4, 8), 16), ((8, 16), 8)])

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
-from nearfab.accelerator.shared.operations import Map, Operation
+from nearfab.accelerator.shared.operations import Operation
 from nearfab.accelerator.shared.regions import Layout, hull
 
 _LONGEST_SEGMENT = 16
@@ -43,9 +43,11 @@ def rows_needed(work: list[Operation], band: int, bands: int) -> dict[str, range
 
 class Banding:
     def __init__(self, layout: Layout, work: list[Operation]) -> None:
-        self._layout, self._work = layout, work
-        self._maps = {layout.image.name: layout.image} | {e.output.name: e.output for e in work}
-        self._words = {name: layout.region(each).words for name, each in self._maps.items()}
+        self._work = work
+        maps = (layout.image, *(each.output for each in work))
+        regions = {each.name: layout.region(each) for each in maps}
+        self._words = {name: region.words for name, region in regions.items()}
+        self._row_words = {name: region.row_words for name, region in regions.items()}
         self._born, self._dies = {layout.image.name: -1}, {}
         for time, each in enumerate(work):
             self._born.setdefault(each.output.name, time)
@@ -94,10 +96,12 @@ class Banding:
         """Bands are tried only where whole maps would take more than `target` words."""
         yield Segment(stop - 1, stop)
         last = self._work[stop - 1].output
-        for start in range(max(stop - _LONGEST_SEGMENT, 0), stop):
+        counts = [count for count in _BAND_COUNTS if count <= last.shape[0] and not last.wide]
+        for start in reversed(range(max(stop - _LONGEST_SEGMENT, 0), stop)):
+            if self._work[start].output.shape[0] == 1:
+                return  # Every band would need all of what that row is made from.
             if max(self._whole[start:stop]) > target and self.is_closed(start, stop):
-                counts = (count for count in _BAND_COUNTS if count <= last.shape[0])
-                yield from (Segment(start, stop, count) for count in counts if not last.wide)
+                yield from (Segment(start, stop, count) for count in counts)
 
     def _peak(self, segments: list[Segment]) -> float:
         return max(self._estimate(each)[0] for each in segments)
@@ -115,8 +119,8 @@ class Banding:
         work = self._work[start:stop]
         needed, last = rows_needed(work, bands // 2, bands), work[-1].output
 
-        def band_words(of: Map) -> int:
-            return self._layout.region(of, needed[of.name]).words
+        def band_words(name: str) -> int:
+            return len(needed[name]) * self._row_words[name]
 
         # What is held in the first band and in the last: sources shrink, and the output grows.
         held, inner = [0, 0], [0] * len(work)
@@ -125,13 +129,13 @@ class Banding:
             if born < start:
                 shrinks = dies < stop and name != last.name
                 held[0] += whole
-                held[1] += band_words(self._maps[name]) if shrinks else whole
+                held[1] += band_words(name) if shrinks else whole
             elif name == last.name:
-                held[0] += band_words(last)
+                held[0] += band_words(name)
                 held[1] += whole
             else:
                 for time in range(born, dies + 1):
-                    inner[time - start] += band_words(self._maps[name])
+                    inner[time - start] += band_words(name)
         products = 0.0
         for each in work:
             rows, columns, _ = each.output.shape

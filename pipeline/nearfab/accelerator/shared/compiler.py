@@ -16,7 +16,8 @@ from nearfab.accelerator.shared.tiling import tiled
 from nearfab.core.network import INPUT
 
 
-def passes(spec: EngineSpec, schedule: Schedule) -> list[Pass]:
+def passes(spec: EngineSpec, schedule: Schedule, pace: float = 0) -> list[Pass]:
+    """`pace` has the cycles for a word of the program, if most of it will be streamed."""
     image, padding = schedule.image, Padding(spec, schedule.words)
     found = [*padding.around(image, INPUT), _receive(spec, image)]
     padding.overwrite(image, image.inside)
@@ -28,7 +29,7 @@ def passes(spec: EngineSpec, schedule: Schedule) -> list[Pass]:
                 found += padding.around(source, layer)
         unpadded[task.output] = task.operation.layer
         padding.overwrite(task.output, task.rows)
-        found += tiled(spec, task)
+        found += tiled(spec, task, pace)
     last = schedule.tasks[-1]
     found += _send(spec, last.output, last.operation.layer)
     return [*with_slots(spec, found[:-1]), replace(found[-1], ends_frame=True)]

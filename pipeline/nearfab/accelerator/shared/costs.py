@@ -16,7 +16,8 @@ def _array(spec: EngineSpec) -> Logic:
     in_dsps = tree(lanes, product) + Logic(registers=2 * (product + 2) * (soft > 0))
     sums = adder(widths.sum_bits) + Logic(widths.sum_bits * (2 - spec.fabric.registers_take_luts))
     gates = Logic(
-        (widths.value_bits + 1) * lanes * widths.has_gates + widths.weight_bits * spec.gate_units
+        ((widths.value_bits + 1) * lanes + 20) * widths.has_gates
+        + widths.weight_bits * spec.gate_units
     )
     gates += tree(3, product) * max(spec.gate_units - spec.dsp_units, 0)
     return in_logic * soft + offset + in_dsps * spec.dsp_units + sums * spec.units + gates
@@ -43,7 +44,7 @@ def _finisher(spec: EngineSpec) -> Logic:
 def _control(spec: EngineSpec) -> Logic:
     word, address = spec.lanes * spec.widths.value_bits, spec.address_bits
     loader = Logic(2 * spec.word_bits + select(spec.diagonal_planes) * spec.units + 100)
-    loader += Logic(select(spec.dense_planes) * spec.multipliers + 25 * bool(spec.lookup_slots))
+    loader += Logic(select(spec.dense_planes) * spec.multipliers + 45 * bool(spec.lookup_slots))
     addresses = adder(address) * 4 + Logic(7 * address)
     sequencer = Logic(100, spec.descriptor.size + 70, chains=6)
     ports = Logic(2 * word + select(spec.lanes) * spec.widths.value_bits + 30, word)

@@ -91,8 +91,8 @@ class _Lowering:
         self.add(step)
         last = self.work[-1]
         clamps = layer.output or not layer.activation.slope or layer.activation.ceiling is not None
-        is_plain = isinstance(step, IntegerConv | IntegerAdd | IntegerPool) and last.pool == POINT
-        if is_plain and not clamps:
+        is_sum = isinstance(step, IntegerConv | IntegerAdd | IntegerPool) and last.pool == POINT
+        if is_sum and last.layer == layer.name and not clamps:
             self.work[-1] = replace(last, output=logits)
         else:
             self.work.append(copy(layer.name, output, logits))
@@ -139,7 +139,8 @@ class _Lowering:
         for source, place in zip(sources, step.shifts, strict=True):
             at, shift = self._maker(source), _shift(tail) - place
             is_unchanged = shift == 0 and tail.negative_gain == tail.positive_gain
-            if at is not None and is_unchanged:
+            # A product's units read only their own lanes, so it cannot move its channels.
+            if at is not None and is_unchanged and not self.work[at].gated:
                 part = _within(self.work[at], span)
                 self.work[at] = replace(part, output=output, first_channel=first)
             else:

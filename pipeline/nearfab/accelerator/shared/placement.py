@@ -7,11 +7,14 @@ band can grow into the rows that its source has given up.
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from nearfab.accelerator.shared.regions import Region, Task
+
+_MOST_WAYS = 200
 
 
 class _Piece(NamedTuple):
@@ -23,23 +26,39 @@ class _Piece(NamedTuple):
     dies: int
 
 
-def place(image: Region, tasks: list[Task]) -> int:
-    """Sets each region's base. Returns the words that they take together."""
-    pieces = _pieces(image, tasks)
-    by_size = sorted(pieces, key=lambda region: -region.words)
-    # A map has to lie below the source that it grows into, so the later one is placed first.
-    backwards = sorted(pieces, key=lambda region: len(pieces[region]) > 1)[::-1]
+_Pieces = dict[Region, list[_Piece]]
+_Bases = dict[Region, int]
 
-    def top(bases: dict[Region, int]) -> int:
+
+def place(image: Region, tasks: list[Task], room: int) -> int:
+    """Sets each region's base, and returns the words that they take together: more than `room`
+    if no way was found."""
+    pieces = _pieces(image, tasks)
+    if (peak := _peak(pieces)) > room:
+        return peak
+
+    def top(bases: _Bases) -> int:
         return max(base + region.words for region, base in bases.items())
 
-    best = min((_first_fit(order, pieces) for order in (by_size, [*pieces], backwards)), key=top)
+    by_size = sorted(pieces, key=lambda region: -region.words)
+    best = min(_first_fit(by_size, pieces), _first_fit([*pieces], pieces), key=top)
+    if top(best) > room:
+        best = _search(pieces, room) or best
     for region, base in best.items():
         region.base = base
     return top(best)
 
 
-def _pieces(image: Region, tasks: list[Task]) -> dict[Region, list[_Piece]]:
+def _peak(pieces: _Pieces) -> int:
+    """The most words that are needed at once."""
+    changes: Counter[int] = Counter()
+    for piece in itertools.chain(*pieces.values()):
+        changes[piece.born] += piece.stop - piece.start
+        changes[piece.dies + 1] -= piece.stop - piece.start
+    return max(itertools.accumulate(changes[time] for time in sorted(changes)))
+
+
+def _pieces(image: Region, tasks: list[Task]) -> _Pieces:
     """The image arrives at time 0, and the tasks follow from 1."""
     writes: dict[Region, list[tuple[int, range]]] = defaultdict(list, {image: [(0, image.rows)]})
     reads: dict[Region, list[tuple[int, range]]] = defaultdict(list)
@@ -71,21 +90,46 @@ def _cut(
         start = stop
 
 
-def _first_fit(order: list[Region], pieces: dict[Region, list[_Piece]]) -> dict[Region, int]:
-    bases: dict[Region, int] = {}
+def _free_bases(own: list[_Piece], placed: list[_Piece]) -> Iterator[tuple[int, float]]:
+    """The lowest and the highest of each run of bases at which `own` meets nothing."""
+    barred = sorted(
+        (other.start - piece.stop, other.stop - piece.start)
+        for piece in own
+        for other in placed
+        if other.born <= piece.dies and piece.born <= other.dies
+    )
+    lowest = 0
+    for highest, next_free in barred:
+        if lowest <= highest:
+            yield lowest, highest
+        lowest = max(lowest, next_free)
+    yield lowest, math.inf
+
+
+def _moved(own: list[_Piece], base: int) -> list[_Piece]:
+    return [_Piece(base + start, base + stop, born, dies) for start, stop, born, dies in own]
+
+
+def _first_fit(order: list[Region], pieces: _Pieces) -> _Bases:
+    bases: _Bases = {}
     placed: list[_Piece] = []
     for region in order:
-        # The bases, between these ends, at which one of its pieces would meet another.
-        barred = sorted(
-            (other.start - own.stop, other.stop - own.start)
-            for own in pieces[region]
-            for other in placed
-            if other.born <= own.dies and own.born <= other.dies
-        )
-        base = 0
-        for above, below in barred:
-            if above < base:
-                base = max(base, below)
-        bases[region] = base
-        placed += [_Piece(base + own.start, base + own.stop, *own[2:]) for own in pieces[region]]
+        bases[region], _ = next(_free_bases(pieces[region], placed))
+        placed += _moved(pieces[region], bases[region])
     return bases
+
+
+def _search(pieces: _Pieces, room: int) -> _Bases | None:
+    """Places the regions as they are born, each at either end of a free run. Ways that leave the
+    living pieces in the same places are the same from there on, so few have to be followed."""
+    ways: dict[frozenset[_Piece], _Bases] = {frozenset(): {}}
+    for region, own in pieces.items():
+        born, longer = min(piece.born for piece in own), {}
+        for placed, bases in ways.items():
+            living = [piece for piece in placed if piece.dies >= born]
+            for lowest, highest in _free_bases(own, living):
+                highest = int(min(highest, room - region.words))
+                for base in (lowest, highest) if lowest <= highest else ():
+                    longer[frozenset(living + _moved(own, base))] = bases | {region: base}
+        ways = dict(itertools.islice(longer.items(), _MOST_WAYS))
+    return next(iter(ways.values()), None)

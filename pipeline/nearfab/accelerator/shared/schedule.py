@@ -34,7 +34,7 @@ def find_schedule(spec: EngineSpec, image: Map, work: list[Operation], room: int
         raise DoesNotFit(f"Its image takes {words * size:,} bytes, and {there_is}")
     banding, least = Banding(layout, work), math.inf
     for segments in itertools.islice(banding.options(room), _MOST_TRIES):
-        schedule = _schedule(layout, work, segments)
+        schedule = _schedule(layout, work, segments, room)
         if schedule.words <= room:
             return schedule
         least = min(least, schedule.words)
@@ -42,7 +42,9 @@ def find_schedule(spec: EngineSpec, image: Map, work: list[Operation], room: int
     raise DoesNotFit(f"Even band by band its maps take {least * size:,} bytes, and {there_is}")
 
 
-def _schedule(layout: Layout, work: list[Operation], segments: list[Segment]) -> Schedule:
+def _schedule(
+    layout: Layout, work: list[Operation], segments: list[Segment], room: int
+) -> Schedule:
     image, tasks = layout.region(layout.image), []
     whole = {layout.image.name: image}
     for segment in segments:
@@ -58,4 +60,4 @@ def _schedule(layout: Layout, work: list[Operation], segments: list[Segment]) ->
                 rows = needed[last.name] if output is whole[last.name] else output.inside
                 sources = tuple(regions[source.name] for source in each.sources)
                 tasks.append(Task(each, sources, output, rows))
-    return Schedule(image, tasks, place(image, tasks))
+    return Schedule(image, tasks, place(image, tasks, room))

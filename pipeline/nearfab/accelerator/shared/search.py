@@ -9,6 +9,9 @@ import math
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
 
 from nearfab.accelerator.limits import Limits
 from nearfab.accelerator.parts.dsps import DSP_PORT_BITS
@@ -26,8 +29,8 @@ from nearfab.accelerator.shared.schedule import Schedule, find_schedule
 from nearfab.accelerator.shared.spec import USUAL_LOOKUP_SLOTS, EngineSpec, power_of_two
 from nearfab.core.board import SPRAM_WORDS
 from nearfab.core.errors import BadInput, DoesNotFit
-from nearfab.core.integer import IntegerNetwork
-from nearfab.core.network import INPUT
+from nearfab.core.integer import IntegerNetwork, Span
+from nearfab.core.network import INPUT, Conv
 from nearfab.core.ports import FRAMING_BYTES, LINK_BUFFER_BESIDE_SPRAM, ProgramPorts
 from nearfab.toolchain.families import fabric_of
 
@@ -50,7 +53,7 @@ def find_plan(
     wanted = [array for array in ARRAYS if rate or math.prod(array) <= _MOST_UNASKED]
     arrays = [array for array in wanted if not sizing.shortage(*array)] or wanted[:1]
     for lanes, units in arrays if rate else arrays[::-1]:
-        ideal = sizing.macs / (lanes * units)
+        ideal = sizing.least_cycles(lanes, units)
         if best and not rate and ideal > best.cycles(latency) * _WORTH_DOUBLING:
             break
         try:
@@ -96,7 +99,21 @@ class _Sizing:
         self._macs = {
             name: model.network.layer_macs(convs[name]) for name in names if name in convs
         }
-        self.macs = sum(self._macs.values())
+        self._convs, self._block_bits = convs, math.prod(self._fabric.bram_shapes[-1])
+        self._weight_bits = sum(
+            each.weights[0].size * Span.around(each.weights[0]).signed_bits for each in self._work
+        )
+
+    def least_cycles(self, lanes: int, units: int) -> float:
+        """About. A word gives a unit only the inputs of its own group."""
+
+        def useful_lanes(conv: Conv) -> int:
+            inputs = conv.weights.shape[2]
+            return min(inputs, lanes) if inputs * conv.groups >= lanes else lanes
+
+        return (
+            sum(macs / useful_lanes(self._convs[name]) for name, macs in self._macs.items()) / units
+        )
 
     def shortage(self, lanes: int, units: int) -> str:
         """Of the array with the least memory. Empty if that fits."""
@@ -106,8 +123,10 @@ class _Sizing:
     def plan(self, lanes: int, units: int) -> SharedPlan:
         if shortage := self.shortage(lanes, units):
             raise DoesNotFit(f"It needs {shortage}")
+        self._require_flash(self._least_bytes, "weights take at least")
         spec, schedule = self._with_image(self._smallest(lanes, units))
-        spec, found = self._with_cache(spec, schedule)
+        spec = self._with_lookups(self._with_cache(spec))
+        found = passes(spec, schedule, self._pace(spec) * self._is_mostly_streamed(spec))
         runs = [runs_of(spec, each) for each in found]
         work = [timing.work_of(spec, each, run) for each, run in zip(found, runs, strict=True)]
         options = [
@@ -135,6 +154,14 @@ class _Sizing:
             memories=memories,
             latency=times.latency,
         )
+
+    @cached_property
+    def _least_bytes(self) -> int:
+        """A bound that refuses a huge network before it is compiled: each weight's own bits."""
+        if not self._chip.flash or self._weight_bits < 8 * self._chip.flash.bytes:
+            return 0
+        kernels = (each.weights[0] for each in self._work)
+        return sum(int(np.frexp(each)[1].sum() + (each > 0).sum()) for each in kernels) // 8
 
     @property
     def _dsp_products(self) -> int:
@@ -218,7 +245,7 @@ class _Sizing:
     def _least_brams(self, spec: EngineSpec) -> int:
         return self._brams(spec) + self._ram_blocks(spec, 1) * (not self._program_in_spram(spec))
 
-    def _with_cache(self, spec: EngineSpec, schedule: Schedule) -> tuple[EngineSpec, list[Pass]]:
+    def _with_cache(self, spec: EngineSpec) -> EngineSpec:
         """Deep enough for the longest sum that is used at several positions, if there is room."""
         longest = max(
             (
@@ -233,8 +260,26 @@ class _Sizing:
             if not self._has_room(deeper):
                 break
             spec = deeper
-        spec = self._with_lookups(spec)
-        return spec, passes(spec, schedule)
+        return spec
+
+    def _require_flash(self, size: int, what: str) -> None:
+        sizes = [memory.bytes for memory in (self._chip.flash, self._chip.sdram) if memory]
+        if sizes and size + FRAMING_BYTES > min(sizes):
+            raise DoesNotFit(
+                f"Its {what} {size:,} bytes, and the flash has room for {min(sizes):,}"
+            )
+
+    def _pace(self, spec: EngineSpec) -> float:
+        """The cycles for a streamed word."""
+        memory = self._chip.sdram or self._chip.flash
+        return spec.word_bits / memory.bits_per_cycle if memory else 0
+
+    def _is_mostly_streamed(self, spec: EngineSpec) -> bool:
+        if self._program_in_spram(spec):
+            resident_bits = spec.has_resident * SPRAM_WORDS * spec.word_bits
+        else:
+            resident_bits = (self._limits.brams - self._brams(spec)) * self._block_bits
+        return self._weight_bits > 2 * resident_bits
 
     def _program_in_spram(self, spec: EngineSpec) -> bool:
         fits = spec.word_bits <= self._chip.sprams // 2 * SPRAM_BITS
@@ -251,7 +296,7 @@ class _Sizing:
         """All but the resident program's."""
         # The weight store has a FIFO, and the flash's start-up script.
         store = self._ram_blocks(spec, 1) + 1 if self._chip.flash else 0
-        link = 8 * LINK_BUFFER_BESIDE_SPRAM // math.prod(self._fabric.bram_shapes[-1])
+        link = 8 * LINK_BUFFER_BESIDE_SPRAM // self._block_bits
         return spec.brams + store + link * self._program_in_spram(spec)
 
     def _memories(self, spec: EngineSpec, words: int) -> list[tuple[ProgramPorts | None, int]]:
@@ -260,23 +305,19 @@ class _Sizing:
         free, shallowest = self._limits.brams - self._brams(spec), self._fabric.bram_shapes[0][1]
         if not chip.flash:
             if (blocks := self._ram_blocks(spec, words)) > free:
-                room = max(free, 0) * math.prod(self._fabric.bram_shapes[-1]) // 8
+                room = max(free, 0) * self._block_bits // 8
                 raise DoesNotFit(
                     f"Its program takes {size:,} bytes, the block RAM has room for {room:,}, and "
                     "the board file describes no flash"
                 )
             return [(None, blocks)]
-        room = min(memory.bytes for memory in (chip.flash, chip.sdram) if memory)
-        if size + FRAMING_BYTES > room:
-            raise DoesNotFit(
-                f"Its program takes {size:,} bytes, and the flash has room for {room:,}"
-            )
+        self._require_flash(size, "program takes")
         memories = ProgramPorts(
             word_bytes=spec.word_bits // 8,
             resident_words=SPRAM_WORDS * spec.has_resident,
             in_spram=self._program_in_spram(spec),
             streamed_from="sdram" if chip.sdram else "flash",
-            cycles_per_word=spec.word_bits / (chip.sdram or chip.flash).bits_per_cycle,
+            cycles_per_word=self._pace(spec),
             prefetch_words=shallowest,
         )
         if memories.in_spram:

@@ -26,6 +26,7 @@ from nearfab.accelerator.shared.passes import (
     within_loops,
     zero_rows,
 )
+from nearfab.accelerator.shared.program import runs_of
 from nearfab.accelerator.shared.regions import Region, Task
 from nearfab.accelerator.shared.spec import EngineSpec
 from nearfab.core.errors import DoesNotFit
@@ -42,10 +43,12 @@ _Taps = tuple[Integers, NDArray[np.signedinteger]]
 """The words that rows read, and their weights by row, lane and unit."""
 
 
-def tiled(spec: EngineSpec, task: Task) -> Iterator[Pass]:
+def tiled(spec: EngineSpec, task: Task, pace: float) -> Iterator[Pass]:
     for rows, columns, operation in task.operation.parts:
         if rows := range(max(rows.start, task.rows.start), min(rows.stop, task.rows.stop)):
-            yield from _Tiler(spec, replace(task, operation=operation, rows=rows), columns).passes()
+            yield from _Tiler(spec, replace(task, operation=operation, rows=rows), columns).passes(
+                pace
+            )
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,11 @@ class _Tiler:
         self._tile_words = spec.gate_units // lanes if operation.gated else spec.tile_words
         self._weight_type = np.min_scalar_type(-1 << spec.widths.weight_bits - 1)
 
-    def passes(self) -> Iterator[Pass]:
+    def passes(self, pace: float) -> Iterator[Pass]:
         reloaded, tilings = 0, [*self._tilings()]
-        for strip in min(tilings, key=self._cycles) if len(tilings) > 1 else tilings[0]:
+        if len(tilings) > 1:
+            tilings.sort(key=lambda strips: self._cycles(strips, pace))
+        for strip in tilings[0]:
             for tile in strip.tiles:
                 if self._sweeps:
                     yield from self._swept(strip, tile)
@@ -176,13 +181,17 @@ class _Tiler:
             for word in range(0, words, size)
         ]
 
-    def _cycles(self, strips: list[_Strip]) -> int:
-        """A guess, from each strip's first tile."""
-        cycles = 0
+    def _cycles(self, strips: list[_Strip], pace: float) -> float:
+        """A guess, from each strip's first tile. Its words are loaded while another tile runs."""
+        running = loading = 0.0
         for strip in strips:
-            each = len(self._rows(strip, strip.tiles[0], self._unpruned))
-            cycles += len(strip.tiles) * (strip.count * len(self._task.rows) * each + _PASS_CYCLES)
-        return cycles
+            tile, count = strip.tiles[0], len(strip.tiles)
+            rows = len(self._rows(strip, tile, self._unpruned))
+            running += count * (strip.count * len(self._task.rows) * rows + _PASS_CYCLES)
+            if pace:
+                first = self._pass(strip, tile, self._rows(strip, tile, self._operation.weights))
+                loading += count * runs_of(self._spec, first).words * pace
+        return max(running, loading)
 
     @cached_property
     def _unpruned(self) -> tuple[Integers, ...]:
