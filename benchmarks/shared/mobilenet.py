@@ -46,7 +46,8 @@ _HARD_SIGMOID = Activation(0, ceiling=1.0)
 class _Builder:
     def __init__(self, size: int) -> None:
         self._rng = np.random.default_rng(0)
-        self._maps = {INPUT: self._rng.integers(0, 256, (2, size, size, 3)).astype(np.float64)}
+        images = self._rng.integers(0, 256, (2, size, size, 3))
+        self._maps: dict[str, reference.Maps] = {INPUT: images.astype(np.float64)}
         self._exponents = {INPUT: 0}
         self.layers: list[Layer] = []
 

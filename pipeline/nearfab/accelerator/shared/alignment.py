@@ -33,7 +33,8 @@ def _in_whole_words(
     if not (pixels_share or any(each.first_channel % lanes for each in writers)):
         yield operation
         return
-    firsts, channels, width = {}, [], 0
+    channels: list[int] = []
+    firsts, width = {}, 0
     for each in sorted(writers, key=lambda each: each.first_channel):
         firsts[each] = width
         channels += range(width, width + each.units)

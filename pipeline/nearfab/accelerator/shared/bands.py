@@ -48,7 +48,8 @@ class Banding:
         regions = {each.name: layout.region(each) for each in maps}
         self._words = {name: region.words for name, region in regions.items()}
         self._row_words = {name: region.row_words for name, region in regions.items()}
-        self._born, self._dies = {layout.image.name: -1}, {}
+        self._born = {layout.image.name: -1}
+        self._dies: dict[str, int] = {}
         for time, each in enumerate(work):
             self._born.setdefault(each.output.name, time)
             self._dies |= {used.name: time for used in (*each.sources, each.output)}

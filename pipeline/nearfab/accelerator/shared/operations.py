@@ -85,6 +85,11 @@ class Operation:
         return len(self.bias)
 
     @property
+    def stride(self) -> list[int]:
+        """In the sources, from one pixel of the output to the next."""
+        return [self.window.stride[axis] * self.pool.stride[axis] for axis in (0, 1)]
+
+    @property
     def gate_stays(self) -> bool:
         return self.gated and self.sources[1].shape[:2] != self.output.shape[:2]
 

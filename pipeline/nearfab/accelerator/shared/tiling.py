@@ -1,15 +1,10 @@
-"""Cuts a task into passes.
-
-A position makes a few neighbouring pixels: enough for what it reads and writes to start on a word.
-The units of a tile may belong to different pixels of it. That keeps the array busy on depthwise
-layers, and on images with fewer channels than the array has lanes.
-"""
+"""Makes a task's passes: the rows, biases and tables of each of its tiles."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -29,6 +24,7 @@ from nearfab.accelerator.shared.passes import (
 from nearfab.accelerator.shared.program import runs_of
 from nearfab.accelerator.shared.regions import Region, Task
 from nearfab.accelerator.shared.spec import EngineSpec
+from nearfab.accelerator.shared.tiles import Arrangements, Strip, Tile
 from nearfab.core.errors import DoesNotFit
 from nearfab.core.integer import Integers
 
@@ -51,42 +47,17 @@ def tiled(spec: EngineSpec, task: Task, pace: float) -> Iterator[Pass]:
             )
 
 
-@dataclass(frozen=True)
-class _Tile:
-    word: int
-    """The first that it writes, counted from its position's."""
-    words: int
-    word_step: int
-    pixels: Integers
-    """For each unit, within the position."""
-    channels: Integers
-    """For each unit, of the operation's. -1 where it has no output to make, and makes padding."""
-
-
-@dataclass(frozen=True)
-class _Strip:
-    """Positions side by side, each of `pixels` pixels."""
-
-    first_pixel: int
-    pixels: int
-    count: int
-    tiles: list[_Tile]
-
-
 class _Tiler:
     def __init__(self, spec: EngineSpec, task: Task, columns: range) -> None:
         self._spec, self._task, self._operation, self._columns = spec, task, task.operation, columns
-        operation, lanes = task.operation, spec.lanes
-        self._stride = [operation.window.stride[n] * operation.pool.stride[n] for n in (0, 1)]
-        steps = (self._stride[1] * task.sources[0].pitch, task.output.pitch)
-        self._least_pixels = math.lcm(*(lanes // math.gcd(lanes, step) for step in steps))
+        operation = task.operation
+        self._stride = operation.stride
         self._scale = operation.scale(spec.widths.guard_bits)
         self._shortest = finish_cycles(spec, operation.output.wide, self._scale)
-        self._tile_words = spec.gate_units // lanes if operation.gated else spec.tile_words
         self._weight_type = np.min_scalar_type(-1 << spec.widths.weight_bits - 1)
 
     def passes(self, pace: float) -> Iterator[Pass]:
-        reloaded, tilings = 0, [*self._tilings()]
+        reloaded, tilings = 0, [*Arrangements(self._spec, self._task, self._columns)]
         if len(tilings) > 1:
             tilings.sort(key=lambda strips: self._cycles(strips, pace))
         for strip in tilings[0]:
@@ -104,84 +75,7 @@ class _Tiler:
                     )
                 yield from within_loops(self._spec, whole)
 
-    def _tilings(self) -> Iterator[list[_Strip]]:
-        spec, output, least = self._spec, self._task.output, self._least_pixels
-        size = self._tile_words
-        yield self._strips(least, by_pixel=False)
-        if output.map.wide or len(self._columns) == 1:
-            return
-        words = least * output.pitch // spec.lanes
-        if words % size and not self._is_part:
-            yield self._strips(least * size // math.gcd(words, size), by_pixel=False)
-        is_starved = self._operation.groups > 1 or self._is_part
-        if output.pitch > spec.lanes and size > 1 and is_starved:
-            yield self._strips(math.lcm(least, size), by_pixel=True)
-
-    @property
-    def _is_part(self) -> bool:
-        """Whether other operations write the rest of each pixel."""
-        spec, output = self._spec, self._task.output
-        return output.pitch > spec.lanes and self._pixel_words < output.pitch // spec.lanes
-
-    @property
-    def _pixel_words(self) -> int:
-        """That this operation writes."""
-        return -(-self._operation.units // self._spec.lanes)
-
-    def _strips(self, pixels: int, by_pixel: bool) -> list[_Strip]:
-        first, (count, rest) = self._columns.start, divmod(len(self._columns), pixels)
-        strips = [_Strip(first, pixels, count, self._tiles(pixels, by_pixel))] if count else []
-        if rest:
-            strips.append(_Strip(first + count * pixels, rest, 1, self._tiles(rest, False)))
-        return strips
-
-    def _tiles(self, pixels: int, by_pixel: bool) -> list[_Tile]:
-        spec, output, channels = self._spec, self._task.output, self._operation.units
-        lanes, size, units = spec.lanes, self._tile_words, np.arange(spec.units)
-        step, own = output.pitch // lanes, self._pixel_words
-
-        def tile(word: int, words: int, step: int, pixel: Integers, channel: Integers) -> _Tile:
-            real = (pixel < pixels) & (channel < channels) & (units < words * lanes)
-            return _Tile(word, words, step, pixel, np.where(real, channel, -1))
-
-        if output.map.wide:
-            words = size * spec.widths.pieces
-            return [
-                tile(pixel * step + at * words, words, 1, units * 0 + pixel, units + first)
-                for pixel in range(pixels)
-                for at, first in enumerate(range(0, channels, spec.units))
-            ]
-        if by_pixel:
-            return [
-                tile(
-                    pixel * step + word,
-                    size,
-                    step,
-                    pixel + units // lanes,
-                    word * lanes + units % lanes,
-                )
-                for pixel in range(0, pixels, size)
-                for word in range(own)
-            ]
-        if self._is_part:
-            return [
-                tile(
-                    pixel * step + word,
-                    min(size, own - word),
-                    1,
-                    units * 0 + pixel,
-                    word * lanes + units,
-                )
-                for pixel in range(pixels)
-                for word in range(0, own, size)
-            ]
-        words = -(-pixels * output.pitch // lanes)
-        return [
-            tile(word, min(size, words - word), 1, *np.divmod(word * lanes + units, output.pitch))
-            for word in range(0, words, size)
-        ]
-
-    def _cycles(self, strips: list[_Strip], pace: float) -> float:
+    def _cycles(self, strips: list[Strip], pace: float) -> float:
         """A guess, from each strip's first tile. Its words are loaded while another tile runs."""
         running = loading = 0.0
         for strip in strips:
@@ -209,7 +103,7 @@ class _Tiler:
             and bool((kernel == kernel[0, 0]).all())
         )
 
-    def _swept(self, strip: _Strip, tile: _Tile) -> Iterator[Pass]:
+    def _swept(self, strip: Strip, tile: Tile) -> Iterator[Pass]:
         """One pixel's rows are summed over a grid that is the window. The next pass finishes."""
         spec, operation, (source,) = self._spec, self._operation, self._task.sources
         where, weights = self._taps(strip, tile, (0, 0), source, operation.weights[0][:1, :1])
@@ -223,7 +117,7 @@ class _Tiler:
             )
         yield self._pass(strip, tile, zero_rows(spec, 1))
 
-    def _pass(self, strip: _Strip, tile: _Tile, rows: Rows) -> Pass:
+    def _pass(self, strip: Strip, tile: Tile, rows: Rows) -> Pass:
         spec, task, operation = self._spec, self._task, self._operation
         source, output = task.sources[0], task.output
         real = tile.channels >= 0
@@ -256,7 +150,7 @@ class _Tiler:
             tables=self._tables(strip, tile),
         )
 
-    def _tables(self, strip: _Strip, tile: _Tile) -> tuple[StoredTable | None, ...]:
+    def _tables(self, strip: Strip, tile: Tile) -> tuple[StoredTable | None, ...]:
         """Units past the end of a row write its padding, which a table of one entry gives."""
         if not (lookup := self._operation.lookup):
             return ()
@@ -289,7 +183,7 @@ class _Tiler:
             for offset, weights in zip(offsets, operation.weights, strict=True)
         )
 
-    def _rows(self, strip: _Strip, tile: _Tile, kernels: tuple[Integers, ...]) -> Rows:
+    def _rows(self, strip: Strip, tile: Tile, kernels: tuple[Integers, ...]) -> Rows:
         """One sum for each place in the pool. All are equally long, as they share a bias."""
         spec, operation = self._spec, self._operation
         gates: list[int] = []
@@ -317,7 +211,7 @@ class _Tiler:
         ends[length - 1 :: length] = commits[[*gates, -1]] = True
         return Rows(addresses.ravel(), weights.reshape(-1, spec.lanes, spec.units), ends, commits)
 
-    def _gated_taps(self, strip: _Strip, tile: _Tile) -> tuple[_Taps, list[int]]:
+    def _gated_taps(self, strip: Strip, tile: Tile) -> tuple[_Taps, list[int]]:
         """A product's rows, and which of them read a gate.
 
         With stored values x and g, their offsets a and b, and h for half of the range:
@@ -343,7 +237,7 @@ class _Tiler:
         return (addresses, np.array([weight * where for _, weight, where in rows])), gates
 
     def _taps(
-        self, strip: _Strip, tile: _Tile, place: tuple[int, ...], source: Region, kernel: Integers
+        self, strip: Strip, tile: Tile, place: tuple[int, ...], source: Region, kernel: Integers
     ) -> _Taps:
         """The words that a sum reads from one source, and their weights. Zero rows are left out."""
         spec, operation, lanes = self._spec, self._operation, self._spec.lanes
