@@ -137,6 +137,19 @@ def test_balancing_crosses_sums_and_ceilings(make):
     assert error_at(6, network) < 0.5 * error_at(6, network, balanced=False)
 
 
+def test_headroom_lets_channels_grow_that_no_bound_keeps_from_the_ceiling():
+    stack = Stack()
+    deep = stack.conv(stack.conv(stack.conv(INPUT)))
+    network = stack.finish(stack.conv(deep, np.geomspace(0.05, 4, UNITS), RELU6))
+    raised = balance(network, IMAGES, headroom=2)
+    assert relative_error(*(reference.logits(each, UNSEEN) for each in (raised, network))) < 1e-3
+    peaks = [
+        calibration.peaks(reference.maps(each, IMAGES)["conv3"]).min()
+        for each in (raised, balance(network, IMAGES))
+    ]
+    assert peaks[0] > 3 * peaks[1]
+
+
 def test_a_ceiling_that_is_reached_becomes_the_top_of_the_range():
     stack = Stack()
     network = stack.finish(stack.conv(INPUT, 4.0, RELU6))

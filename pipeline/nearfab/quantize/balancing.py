@@ -1,5 +1,6 @@
 """Gives each channel a scale of its own, although all of a map's channels share one format."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -29,13 +30,16 @@ _LEAST_OF_TABLE = 0.125
 """Of what a table gives over its input's whole range. A finer step would only show the input's."""
 
 
-def balance(network: Network, images: Images) -> Network:
+def balance(network: Network, images: Images, headroom: float = math.inf) -> Network:
     """Scales each channel so that one step for its whole map loses least.
 
     A map shares one step across channels, and so does each unit's row of weights. The noise from
     either grows as (sum of size**2) x (sum of weight**2), which is least when the two are alike.
     A depthwise reader has a step for each channel, so the sizes that it reads are made equal, and
-    so are those on either side of a table, as far as a few tables allow.
+    so are those of a product, and those on either side of a table as far as a few tables allow.
+
+    All channels share a ceiling, so one that grows may reach it sooner. None grows past where that
+    could happen, or past `headroom` times its size, where its format would saturate in any case.
     """
     sizes, reach = _sizes(network, images), bounds(network)
     tables = [layer.name for layer in network.layers if isinstance(layer, Table)]
@@ -55,13 +59,14 @@ def balance(network: Network, images: Images) -> Network:
         if not strength.any():
             continue
         wanted = np.sqrt((strength / strength.max()).clip(min=_LEAST_SHARE))
-        if all(map(is_depthwise, group.readers)):
+        is_gated = any(isinstance(layer, Product) for layer in group.layers)
+        if is_gated or all(map(is_depthwise, group.readers)):
             wanted = np.ones_like(wanted)
         # A blank channel takes the largest gain, so that the weights which read it set no step.
         gain = wanted * size.max() / size.clip(min=size.max() * _LEAST_SHARE**2)
         for name, ceiling in group.ceilings.items():
-            # All channels share the ceiling. Only one that no image can take there may grow.
-            room = ceiling / reach[name][1].clip(min=ceiling * _LEAST_SHARE)
+            kept = np.fmin(reach[name][1], headroom * sizes[name].clip(min=ceiling * _LEAST_SHARE))
+            room = ceiling / kept.clip(min=ceiling * _LEAST_SHARE)
             gain = np.minimum(gain, room).clip(min=1)
         network = rescale(network, conv, gain)
         sizes |= {name: sizes[name] * each for name, each in group.spread(gain).items()}

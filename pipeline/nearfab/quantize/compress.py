@@ -46,6 +46,8 @@ _UNUSED_SHARE = 0.05
 """Of the allowed loss: what dropping channels that seem to add nothing may cost."""
 _PIXELS_SHARE = 0.25
 """Of the allowed loss: what rounding the pixels may cost, before a layer is added to spare them."""
+_HEADROOM = 4.0
+"""How far above its peak on the calibration images a channel under a ceiling must still reach."""
 _EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 50, 400, 4000
 
 
@@ -217,7 +219,7 @@ class Compression:
             Tensor(tables.gate_table_name(name), "activation"): bits
             for name, bits in by_layer(self._fixed, "activation").items()
         }
-        network = balance(self._baseline, data.images)
+        network = balance(self._baseline, data.images, _HEADROOM)
         self._unpruned = self._search(asked.applied_to(network, data))
         chosen, search = self._cheapest_policy(network, asked, open_to)
         if chosen and self._may_train:
@@ -226,7 +228,7 @@ class Compression:
             start = replace(chosen, weights={}).applied_to(network, data)
             trained = aware.prune(start, chosen.weights, data, self._steps)
             if data.drift(trained) < data.drift(search.network):
-                search = self._search(balance(trained, data.images))
+                search = self._search(balance(trained, data.images, _HEADROOM))
         if chosen:
             self._is_pruned = True
             self._baseline = search.network

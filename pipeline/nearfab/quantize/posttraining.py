@@ -167,6 +167,10 @@ class _Fitter:
     def _fill(self, group: ScaleGroup, values: Maps, bits: int, signed: bool) -> Format:
         """Rescales the current layer's map to suit a format, which it returns."""
         done, layer = self._done, self._layer
+        is_alone = all(isinstance(each, Pool) for each in group.layers[1:])
+        if done.is_wide(layer) and is_alone and not (group.ceilings or group.touches_table):
+            self._rescale(range_fitting.levelled(self._ideal[layer.name]))
+            values = values * self._gain
         product = gated_product(self._network, layer.name)
         if product and product.inputs[0] in self._ideal and (width := done.output_bits(product)):
             # A product has no gain of its own, and needs the bits more than its gate does.

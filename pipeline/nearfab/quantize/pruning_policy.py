@@ -11,13 +11,13 @@ from nearfab.quantize.calibration_set import CalibrationSet
 from nearfab.quantize.channels import with_layers
 from nearfab.quantize.pixels import pixel_layers
 from nearfab.quantize.pruning import can_lose_channels, remove_channels, zero_smallest
-from nearfab.quantize.target import Target
+from nearfab.quantize.target import Target, is_slow_to_plan
 from nearfab.quantize.widths import Tensor, Widths, tensors
 
 _CHANNEL_SHARES = (0.125, 0.25, 0.375, 0.5)
 _UNROLLED_SPARSITY = 0.4
 _TYPICAL_BITS = 4
-_MULTIPLES = (1, 4)
+_MULTIPLES = (4, 1)
 """The channels that stay are counted in these. A prime number of them can fold badly."""
 
 
@@ -85,14 +85,17 @@ def without_unused(
     network, options = calibration_set.network, {}
     for multiple in _MULTIPLES:
         lean = remove_channels(network, dict.fromkeys(open_to, 0), calibration_set.images, multiple)
-        if lean.weight_count == network.weight_count:
-            break
-        if lean.weight_count not in options and calibration_set.drift(lean) <= tolerance:
+        is_new = lean.weight_count not in {network.weight_count, *options}
+        if is_new and calibration_set.drift(lean) <= tolerance:
             options[lean.weight_count] = lean
+        if is_slow_to_plan(network):
+            # Such a network all but always gets a shared engine, which works in fours.
+            return next(iter(options.values()), network)
     if not options:
         return network
     widths = dict.fromkeys(tensors(network), _TYPICAL_BITS)
-    return max([*options.values(), network], key=lambda each: target.forecast(each, widths).speed)
+    choices = [*reversed(options.values()), network]
+    return max(choices, key=lambda each: target.forecast(each, widths).speed)
 
 
 def deeper(

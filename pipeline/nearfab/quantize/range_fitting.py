@@ -12,6 +12,7 @@ from nearfab.quantize.tables import table_kinds, told_apart
 
 SPREAD = 2
 """Between a layer's weight exponents, where rescaling channels can make up for it."""
+_LEVELLING = 3.0
 _PHASES = 4
 """The gains that are tried between one power of two and the next."""
 _TRIMS = np.float32(1.04) ** np.arange(-8, 19, dtype=np.float32)
@@ -29,6 +30,13 @@ def filling_factor(layer: Layer, values: Maps, bits: int, signed: bool) -> float
     first = high * 2.0 ** math.ceil(math.log2(ceiling / high)) / ceiling if ceiling > 0 else 1.0
     factors = [first * 2.0 ** -(phase / _PHASES) for phase in range(_PHASES)]
     return min(factors, key=lambda f: calibration.fit_format(values * f, bits, signed)[1] / f**2)
+
+
+def levelled(values: Maps) -> Reals:
+    """Gains that bring weak channels nearer the strongest, at the cost of their readers' bits."""
+    peaks = calibration.peaks(values)
+    top = peaks.max() or 1.0
+    return top / np.where(peaks > 0, peaks, top).clip(min=top / _LEVELLING)
 
 
 def covering_factor(maps: list[tuple[Reals, int]]) -> float:

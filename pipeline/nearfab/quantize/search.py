@@ -14,14 +14,13 @@ from nearfab.accelerator.planner import trend
 from nearfab.core.network import INPUT, PIXELS, Network
 from nearfab.core.settings.quantize import MAX_BITS, MIN_BITS
 from nearfab.quantize.sensitivity import Sensitivity, predicted_drift
-from nearfab.quantize.target import Cost, Target
+from nearfab.quantize.target import Cost, Target, is_slow_to_plan
 from nearfab.quantize.widths import Tensor, Widths
 
 _LOGIC_SHARES = (0.95, 0.7, 0.3, 0.02)
 """One ladder for each: how much logic counts against memory. One more narrows only weights."""
-_SLOW_TO_PLAN_CONVS, _SLOW_TO_PLAN_WEIGHTS = 8, 80_000
 _FEW_LOGIC_SHARES = (0.7,)
-"""For a network past either of those sizes, where the planner is asked as seldom as possible."""
+"""For a network that is slow to plan, where the planner is asked as seldom as possible."""
 _AS_FAST = 0.995
 _SHARED_RUNGS = 16
 """How many of a ladder's rungs are candidates for a shared engine."""
@@ -56,9 +55,7 @@ class Search:
         for layer in network.layers:
             own = Tensor(layer.name, "activation")
             self._source[layer.name] = own if own in sensitivity else self._source[layer.inputs[0]]
-        self._is_large = (
-            len(self._convs) > _SLOW_TO_PLAN_CONVS or network.weight_count > _SLOW_TO_PLAN_WEIGHTS
-        )
+        self._is_large = is_slow_to_plan(network)
         shares = _FEW_LOGIC_SHARES if self._is_large else _LOGIC_SHARES
         self._ladders = [self._ladder(self._free, share) for share in shares]
         if self._is_large or not target.chip:

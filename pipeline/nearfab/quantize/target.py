@@ -15,6 +15,12 @@ from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.quantize.channels import with_layers
 from nearfab.quantize.widths import Widths, by_layer, mean_weight_bits
 
+_SLOW_TO_PLAN_CONVS, _SLOW_TO_PLAN_WEIGHTS = 8, 80_000
+
+
+def is_slow_to_plan(network: Network) -> bool:
+    return len(network.convs) > _SLOW_TO_PLAN_CONVS or network.weight_count > _SLOW_TO_PLAN_WEIGHTS
+
 
 @dataclass(frozen=True)
 class Cost:
