@@ -137,7 +137,7 @@ def upgrade(monkeypatch):
         for path in OUT.glob(".nearfab/stages/*.json"):
             edit(path, key="other", made_with={"nearfab": "0.1.9"})
         load = data.load_dataset
-        monkeypatch.setattr(data, "load_dataset", lambda s, seed, *more: load(s, seed + 1, *more))
+        monkeypatch.setattr(data, "load_dataset", lambda s, seed, **more: load(s, seed + 1, **more))
 
     return upgrade
 
