@@ -45,7 +45,8 @@ def main() -> None:
     count = len(dataset.classes)
     left_out = random.permutation(count)[: -(-count // 4)]
     shown = left_out[: len(left_out) // 2 + 1]
-    arrays, others = {}, {}
+    arrays: dict[str, np.ndarray] = {}
+    others = {}
     for name, most in _IMAGES.items():
         split = getattr(dataset, name)
         order = random.permutation(len(split))

@@ -12,7 +12,7 @@ from typing import Literal
 
 from serial.tools import list_ports
 
-from nearfab.board.pipes import SerialPipe
+from nearfab.board.pipes import SerialPipe, Spidev, is_spi
 from nearfab.core.errors import BadInput, NearfabError
 from nearfab.sim import icestorm, native
 from nearfab.toolchain import loader, tools
@@ -90,5 +90,8 @@ def _permission_problem(port: str) -> str:
 def _open(port: str) -> str:
     if problem := _permission_problem(port):
         raise BadInput(problem)
-    SerialPipe(port, 115200, write_timeout=1).close()
+    if is_spi(port):
+        Spidev(port.partition("@")[0], hz=1).close()
+    else:
+        SerialPipe(port, 115200, write_timeout=1).close()
     return f"It opens. `nearfab device-test --port {port}` tests the board."

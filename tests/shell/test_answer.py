@@ -61,6 +61,7 @@ def answers_of(spec, frames, integers):
     async def bench(ctx):
         await feed(ctx, unit.table, spec.table * spec.loads_table)
         ctx.set(unit.running, 1)
+        ctx.set(unit.seeing, 1)
         ctx.set(unit.text.ready, 1)
         await ctx.tick().repeat(3)
         for number, (frame, logits) in enumerate(zip(frames, integers, strict=True)):
@@ -77,6 +78,9 @@ def answers_of(spec, frames, integers):
                 line += bytes(await ctx.tick().sample(unit.text.payload).until(unit.text.valid))
             assert ctx.get(unit.valid) and ctx.get(unit.count) == (number + 1) % 16
             found.append((ctx.get(unit.label), ctx.get(unit.sure), line.decode()))
+            if number % 4 == 0:
+                await pulse(ctx, unit.seeing, 0)
+                assert not (ctx.get(unit.valid) or ctx.get(unit.sure))
 
     simulator = Simulator(unit)
     simulator.add_clock(1e-6)

@@ -7,6 +7,7 @@ from nearfab.core.errors import BadInput
 from nearfab.data import LoadedDataset
 from nearfab.runner.folder import DATASET, RunFolder
 from nearfab.stages.certainty import certainty_of, recorded_rule
+from nearfab.stages.unknown import unknown_images
 from tests.hardware.frames import waves
 from tests.stored_runs import unpack_0_2_0
 
@@ -30,8 +31,6 @@ def test_a_run_with_no_calibration_gets_one_and_new_settings_rebuild_nothing(tmp
 
 
 def test_unknown_images_are_split_and_a_bad_folder_is_named(make_job, tmp_path):
-    from nearfab.stages.unknown import unknown_images
-
     dataset = LoadedDataset.load(unpack_0_2_0(tmp_path / "old") / DATASET)
     (things := tmp_path / "things" / "kitchen").mkdir(parents=True)
     run = make_job({"answer": {"unknown": things.parent}}, dataset).run
@@ -46,3 +45,11 @@ def test_unknown_images_are_split_and_a_bad_folder_is_named(make_job, tmp_path):
     (things / "broken.jpg").write_bytes(b"no")
     with pytest.raises(BadInput, match=r"broken\.jpg"):
         unknown_images(run)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("photos/other", "share images"), ("no", "no folder")])
+def test_an_unknown_folder_that_is_missing_or_among_the_data_is_refused(tmp_path, name, cause):
+    (tmp_path / "photos" / "other").mkdir(parents=True)
+    settings = {"answer.unknown": tmp_path / name}
+    with pytest.raises(BadInput, match=cause):
+        api.train(tmp_path / "photos", out=tmp_path / "run", settings=settings)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.board import protocol
-from nearfab.board.pipes import Pipe, SerialPipe, open_spi
+from nearfab.board.pipes import Pipe, SerialPipe, is_spi, open_spi
 from nearfab.board.protocol import CameraStatus, DeviceInfo, Kind, Packet, Sensor, Weights
 from nearfab.board.session import Fault, Session
 from nearfab.core.errors import BadInput, NearfabError
@@ -96,7 +96,9 @@ class Device:
         Any other is a serial port that relays to it, as that of `nearfab simulate` does.
         """
         info = DeviceInfo.load(Path(device_file))
-        if info.host == "spi" and "spidev" in Path(port).name:
+        if is_spi(port):
+            if info.host != "spi":
+                raise BadInput("This design has no SPI port. Build it with --set device.host=spi.")
             pipe, hz = open_spi(port, info.spi_hz)
             return cls(pipe, info, timeout, info.spi_hz / hz)
         longest = timeout + transit_seconds(info)

@@ -10,6 +10,7 @@ import os
 import struct
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Protocol
 
 import serial
@@ -121,6 +122,10 @@ class Spidev:
         request = SPI_IOC_TRANSFER.pack(address, address, len(data), self._hz, 0, 8)
         self._ioctl(self._file, SPI_IOC_MESSAGE_1, request)
         return buffer.raw
+
+
+def is_spi(port: str) -> bool:
+    return "spidev" in Path(port).name
 
 
 def open_spi(port: str, fastest_hz: int) -> tuple[SpiPipe, int]:

@@ -66,20 +66,17 @@ class Request:
 
 
 def resolve(folder: RunFolder, data: Data, options: Options) -> Request:
-    if strange := set(options) - set(Options.__annotations__):
-        raise TypeError(f"There is no option {strange.pop()!r}.")
+    if unknown := set(options) - set(Options.__annotations__):
+        raise TypeError(f"There is no option {unknown.pop()!r}.")
     remembered = RememberedOptions.of(folder)
     remembered.version = version()
     named = _take_in(remembered, folder, data, options)
     config = remembered.parse()
-    if (unknown := config.answer.unknown) and not unknown.is_dir():
-        raise BadInput(
-            f"answer.unknown is {unknown}, which is no folder. `--set answer.unknown=` forgets it."
-        )
     if Path(config.model).exists() and config.model not in ("estimate", *recipe_names()):
         file_format(Path(config.model))  # Refuses what is not worth copying.
     files = {role: remembered.file(role, path, folder) for role, path in _files(config).items()}
     run = _run(folder, remembered, files)
+    _check_unknown(run)
     if run.model_file and config.model == "estimate":
         log.info("Using your %s. Delete it to have one estimated.", run.model_file)
     run.port, run.level = options.get("port"), options.get("level", "rtl")
@@ -87,6 +84,23 @@ def resolve(folder: RunFolder, data: Data, options: Options) -> Request:
     request.names_data = any(name.startswith("data.") or name == "seed" for name in named)
     run.data_stamp = remembered.data_stamp = _data_stamp(request)
     return request
+
+
+def _check_unknown(run: Run) -> None:
+    """Keys follow from this folder's files, so it cannot wait for a stage's check."""
+    if not (unknown := run.settings.answer.unknown):
+        return
+    if not unknown.is_dir():
+        raise BadInput(
+            f"answer.unknown is {unknown}, which is no folder. `--set answer.unknown=` forgets it."
+        )
+    for source in source_paths(run):
+        paths = unknown.resolve(), source.resolve()
+        if any(inner.is_relative_to(outer) for inner, outer in (paths, paths[::-1])):
+            raise BadInput(
+                f"answer.unknown and the data share images: {unknown} and {source}. Move the "
+                "unknown ones to a folder beside the data's."
+            )
 
 
 def as_remembered(folder: RunFolder, remembered: RememberedOptions) -> Run:

@@ -34,9 +34,8 @@ class SpiPort(wiring.Component):
     def elaborate(self, platform: object) -> Module:
         m = Module()
         m.domains.rising = rising = ClockDomain(reset_less=True, local=True)
-        m.domains.falling = falling = ClockDomain(clk_edge="neg", reset_less=True, local=True)
         m.domains.selected = selected = ClockDomain(async_reset=True, local=True)
-        m.d.comb += [domain.clk.eq(self.spi_sck) for domain in (rising, falling, selected)]
+        m.d.comb += [domain.clk.eq(self.spi_sck) for domain in (rising, selected)]
         m.d.comb += [selected.rst.eq(self.spi_cs), self.spi_miso_oe.eq(~self.spi_cs)]
 
         bit, last_bit = Signal(3), Signal()
@@ -51,15 +50,16 @@ class SpiPort(wiring.Component):
         m.submodules.received = FFSynchronizer(received, received_here)
 
         # The next byte is loaded as one ends, and waits there for however long the host pauses.
-        shifter, miso = Signal(8, init=protocol.DEVICE_IDLE), Signal(init=protocol.DEVICE_IDLE >> 7)
+        shifter = Signal(8, init=protocol.DEVICE_IDLE)
         shifted = Cat(self.spi_mosi, shifter[:-1])
         following = Mux(offered_there != taken, outgoing, protocol.DEVICE_IDLE)
         with m.If(~self.spi_cs):
             m.d.rising += shifter.eq(Mux(last_bit, following, shifted))
         with m.If(last_bit):
             m.d.rising += [incoming.eq(shifted), received.eq(~received), taken.eq(offered_there)]
-        m.d.falling += miso.eq(shifter[-1])
-        m.d.comb += self.spi_miso.eq(miso)
+        # The way in and out through the pads takes more than half a period. So MISO moves on at the
+        # edge at which the host samples it, and that same delay is the host's hold time.
+        m.d.comb += self.spi_miso.eq(shifter[-1])
 
         m.d.comb += self.i.ready.eq(offered == taken_here)
         with m.If(self.i.valid & self.i.ready):

@@ -8,8 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nearfab.core.atomic import write_atomically
+from nearfab.core.files import cache_folder
 from nearfab.runner.folder import DATASET, RunFolder
+from nearfab.runner.hashing import digest
 from nearfab.runner.options import RememberedOptions
+from nearfab.runner.record import version
 from nearfab.runner.run import Run
 from nearfab.runner.stage import Job, Stage
 from nearfab.stages.unknown import unknown_files, unknown_images
@@ -49,7 +53,7 @@ def with_calibration(stage: Stage) -> Stage:
 
 
 def recorded_rule(folder: RunFolder) -> dict[str, Any] | None:
-    record = folder.maker(_MODEL)
+    record = folder.record("quantize")
     return record.sections.get(_SECTION, {}).get("rule") if record else None
 
 
@@ -58,14 +62,18 @@ def certainty_of(folder: RunFolder) -> Certainty:
     from nearfab.core.certainty import Certainty
     from nearfab.data import LoadedDataset
 
-    if rule := recorded_rule(folder):
-        return Certainty(**rule)
-    model = next(name for name in (_MODEL, "frozen.onnx", "") if not name or folder.maker(name))
-    if not (model and (folder.root / model).is_file()):
+    if recorded := recorded_rule(folder):
+        return Certainty(**recorded)
+    model = _MODEL if folder.maker(_MODEL) else "frozen.onnx"
+    if not (folder.root / model).is_file():  # All that is left of an older run is its bitstream.
         return Certainty()
-    dataset = LoadedDataset.load(folder.root / DATASET)
     keep = RememberedOptions.of(folder).parse().answer.keep
-    return _calibrated(dataset, _logits_of(folder.root / model, dataset), keep)
+    key = digest([folder.digest(model), folder.digest(DATASET), keep, version()])
+    if not (cached := cache_folder() / "certainty" / f"{key}.json").exists():
+        dataset = LoadedDataset.load(folder.root / DATASET)
+        rule = _calibrated(dataset, _logits_of(folder.root / model, dataset), keep)
+        write_atomically(cached, rule.to_json())
+    return Certainty.load(cached)
 
 
 def _logits_of(model: Path, dataset: Dataset) -> Logits:

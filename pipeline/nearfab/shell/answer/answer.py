@@ -15,6 +15,7 @@ from nearfab.shell.answer.table import LINE_END, AnswerSpec
 
 class Answer(wiring.Component):
     """`valid` falls at a frame's first logit, and rises a cycle after `label` and `sure` change.
+    Both `valid` and `sure` fall unless it is `running` and `seeing`, so that no answer goes stale.
 
     `pixel` is the middle channel of what enters the core, and `abandoned` takes back those so far.
     Logits are offered only while `running`, and only once the frame has proved whole. A frame is
@@ -26,6 +27,7 @@ class Answer(wiring.Component):
         super().__init__(
             {
                 "running": In(1),
+                "seeing": In(1),
                 "table": In(stream.Signature(8, always_ready=True)),
                 "pixel": In(stream.Signature(8, always_ready=True)),
                 "entering": In(1),
@@ -107,10 +109,10 @@ class Answer(wiring.Component):
             m.d.sync += index.eq(index + 1)
 
         # The host may take the core and give it back within one pass.
-        interrupted, wanted, line_ends = Signal(), Signal(), Signal()
+        interrupted, named, wanted, line_ends = Signal(), Signal(), Signal(), Signal()
         m.d.sync += [
             interrupted.eq(~self.running | interrupted & ~new_frame),
-            wanted.eq(~self.sure | (index == self.label)),
+            wanted.eq(~named | (index == self.label)),
             line_ends.eq(entry == LINE_END[-1]),
             self.logits.ready.eq(0),
             self.answered.eq(0),
@@ -171,7 +173,8 @@ class Answer(wiring.Component):
                 with m.If(interrupted):
                     m.next = "starting"
                 with m.Else():
-                    m.d.sync += [self.label.eq(leader), self.sure.eq(~doubts.any())]
+                    m.d.sync += self.label.eq(leader)
+                    m.d.sync += [each.eq(~doubts.any()) for each in (self.sure, named)]
                     m.d.sync += [self.answered.eq(1), self.count.eq(self.count + 1)]
                     m.next = "fetching"
             with m.State("fetching"):
@@ -186,8 +189,8 @@ class Answer(wiring.Component):
                         m.next = "starting"
                     with m.Else():
                         m.next = "fetching"
-        with m.If(~self.running):
-            m.d.sync += self.valid.eq(0)
+        with m.If(~(self.running & self.seeing)):
+            m.d.sync += [self.valid.eq(0), self.sure.eq(0)]
         return m
 
     def _table(self, m: Module, address: Value) -> Value:

@@ -90,6 +90,7 @@ class Sharing(wiring.Component):
         middle_channel = len(core.s_axis_tdata) // 8 // 2
         m.d.comb += [
             answer.running.eq(running),
+            answer.seeing.eq(camera.status[-8:] == protocol.Sensor.RUNNING),
             answer.abandoned.eq(camera.core_rst),
             answer.entering.eq(camera.pixels.valid),
             answer.pixel.valid.eq(camera.pixels.valid & camera.pixels.ready),
