@@ -3,6 +3,7 @@ import pytest
 
 from nearfab.core.certainty import Certainty, structure
 from nearfab.core.dataset import Split
+from nearfab.core.errors import BadInput
 from nearfab.core.thresholds import Scored, allowed_losses, calibrate, calibration_error
 from tests.hardware.frames import waves
 
@@ -81,3 +82,10 @@ def test_unknown_images_move_the_thresholds_against_them():
     plain, taught = (fitted(images, np.random.default_rng(1), 0.95, u) for u in (None, unknown))
     before, after = (rule.answers(images[:200], close_calls).sure.sum() for rule in (plain, taught))
     assert after < before
+
+
+@pytest.mark.parametrize("entry", ['"temperature": 0', '"least_logit": NaN', '"least_margin": "2"'])
+def test_an_edited_rule_that_makes_no_sense_is_named(tmp_path, entry):
+    (path := tmp_path / "certainty.json").write_text(f"{{{entry}}}")
+    with pytest.raises(BadInput, match=entry.split('"')[1]):
+        Certainty.load(path)

@@ -92,7 +92,7 @@ def answers_of(spec, frames, integers):
 @pytest.mark.parametrize(("logit_bytes", "program"), [(1, None), (3, PROGRAM)])
 def test_pins_and_text_follow_the_rule_to_the_last_step(logit_bytes, program):
     frames, top = mixed_frames(30, (4, 6, 1)), 2 ** (8 * logit_bytes - 1)
-    _, low, *_, high, _ = np.unique(structure(frames[6:]))
+    _, low, *_, high, _ = np.unique(structure(frames[6:])).tolist()
     integers = np.random.default_rng(1).integers(-6, 3, (30, 4))
     integers[:6] = [
         [-2, -4, -9, -9],

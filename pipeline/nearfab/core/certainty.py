@@ -51,6 +51,13 @@ class Certainty:
     least_structure: int | None = None
     most_structure: int | None = None
 
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if value is not None and not (isinstance(value, int | float) and math.isfinite(value)):
+                raise ValueError(f"{name} must be a number, not {value!r}")
+        if not self.temperature or self.temperature < 0:
+            raise ValueError("temperature must be above 0")
+
     def answers(self, images: NDArray[Any], logits: NDArray[Any]) -> Answers:
         """`images` are the raw pixels that gave `logits`."""
         logits = np.asarray(logits, np.float64)
