@@ -63,6 +63,8 @@ def build_bitstream(
     assert isinstance(family, OpenFamily)
 
     least = goal_mhz or design.planned.pll.mhz
+    if design.camera:  # The sensor's rate follows the clock.
+        least = max(least, design.planned.pll.mhz)
     goal = next((t for t in design.timings if t.pll.mhz >= least), design.timings[-1])
     request = _Request(design, family, settings, rtl, goal.pll.mhz, bool(goal_mhz))
     if design.spec.ports.program is None:

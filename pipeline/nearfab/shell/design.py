@@ -118,7 +118,9 @@ def write_design(
         timings = _within(timings, store.clocks_mhz, "The board's memories need")
         groups += store.memories
         if ports.program.in_spram:
-            buffer_bytes, spram = min(buffer_bytes, LINK_BUFFER_BESIDE_SPRAM), False
+            # The room kept for a camera cannot depend on the picture, whose size follows from it.
+            most = LINK_BUFFER_BESIDE_SPRAM // (2 if camera and camera.is_wide else 1)
+            buffer_bytes, spram = min(buffer_bytes, most), False
         # One bitstream serves every program, whatever its logits mean.
         engine = ports.model_dump_json(exclude={"classes", "logit_exponent"})
         description = image.MAGIC + engine.encode()

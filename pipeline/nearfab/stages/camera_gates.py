@@ -13,7 +13,6 @@ from nearfab.stages.certainty import certainty_of
 
 if TYPE_CHECKING:
     from nearfab.board.driver import Device
-    from nearfab.board.protocol import DeviceInfo
     from nearfab.core.camera import View
     from nearfab.core.network import Network
 
@@ -90,7 +89,7 @@ def judge_device(job: Job, device: Device) -> str:
         status = device.camera_answer()
         job.sections["device"]["camera"] = {"dropped": status.dropped, "broken": status.broken}
         return f"the {device.info.camera} sends whole frames"
-    summary = _judge_verilog(job, device.info)
+    summary = judge_verilog(job, device.info.latency_cycles)
     if job.run.level == "bitstream":
         _judge_circuit(job)
     return summary
@@ -114,14 +113,14 @@ def _judge_circuit(job: Job) -> None:
         )
 
 
-def _judge_verilog(job: Job, info: DeviceInfo) -> str:
+def judge_verilog(job: Job, latency_cycles: int) -> str:
     """Test images before the sensor's model, and the answers at the pins."""
     from nearfab.core import reference
     from nearfab.sim.camera import through_camera
     from nearfab.stages.gates import check_images, mismatches
 
     run, view = job.run, view_of(job.run)
-    affordable = int(_SIMULATED_CYCLES / (info.latency_cycles + view.sensor.frame_cycles))
+    affordable = int(_SIMULATED_CYCLES / (latency_cycles + view.sensor.frame_cycles))
     images, indices = check_images(run.dataset.test, max(min(_SIMULATED_PICTURES, affordable), 2))
     # The last of the extreme images is noise, which no pixel could slip in unseen.
     pictures = [*images[: len(indices)], images[-1]]

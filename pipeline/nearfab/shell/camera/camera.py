@@ -32,6 +32,7 @@ CAMERA_PINS = {
 }
 """A high `camera_sda` lets that pin float."""
 
+_NARROW_COLUMNS = 128
 _FIELDS = (1, 2, 4, 8)
 # A link also carries escapes and headers.
 _USABLE_SHARE = 0.85
@@ -59,6 +60,11 @@ class CameraSpec:
         """The design's clocks that keep the sensor's within its limits."""
         sensor = self.view.sensor
         return sensor.least_xclk_mhz * sensor.xclk_cycles * self.speed, BASE_MHZ * self.speed
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether its rows take up to two more of an iCE40's block RAMs than the planner keeps."""
+        return self.view.channels == 3 and self.view.shape[1] > _NARROW_COLUMNS
 
     @property
     def fifo_bytes(self) -> int:
