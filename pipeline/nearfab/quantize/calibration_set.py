@@ -84,8 +84,10 @@ class CalibrationSet:
 
     def _topped_up(self, split: Split, most: int) -> Images:
         """As many images as are affordable, with augmented ones in place of any missing."""
+        from nearfab.nn.augmentation import moves_in_use
+
         count = calibration.affordable_images(self.network, most)
         chosen = [split.images[np.random.default_rng(self.seed).permutation(len(split))[:count]]]
-        if (missing := count - len(split)) > 0:
+        if (missing := count - len(split)) > 0 and moves_in_use(self.augmentation):
             chosen += itertools.islice(self.batches(split), -(-missing // BATCH_SIZE))
         return np.concatenate(chosen)[:count]
