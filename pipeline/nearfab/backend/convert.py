@@ -110,7 +110,9 @@ class _Writer:
             if tensor != total:
                 slope = np.array([layer.activation.slope])
                 self._type(tensor, result=_holding(step.tail.result), param=_constant_type(slope))
-            tensor = self._rounded(f"{layer.name}_quant", tensor, layer.output)
+            # ap_fixed aborts if rounding drops more bits than a value has, as a fine input's may.
+            apart = isinstance(layer, Concat) and tensor == total
+            tensor = self._rounded(f"{layer.name}_quant", tensor, layer.output, apart)
             self.tensors[layer.name] = tensor
         return tensor
 
@@ -120,11 +122,14 @@ class _Writer:
     def _type(self, node: str, **types: str) -> None:
         self.nodes.setdefault(node, {}).setdefault("Precision", {}).update(types)
 
-    def _rounded(self, name: str, tensor: str, grid: Format | None) -> str:
-        """hls4ml drops a Quant whose input already has its type, which saves a stage."""
+    def _rounded(self, name: str, tensor: str, grid: Format | None, apart: bool = False) -> str:
+        """hls4ml drops a Quant whose input already has its type, which saves a stage.
+
+        `apart` keeps that stage.
+        """
         if grid is None:
             return tensor
-        if tensor not in self.tensors.values():  # Otherwise it is another layer's output.
+        if not (apart or tensor in self.tensors.values()):  # The latter is another layer's output.
             self._type(tensor, result=_rounding(grid))
         node = self.graph.quant(name, tensor, grid)
         self._type(node, result=_rounding(grid))

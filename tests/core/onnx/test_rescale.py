@@ -56,3 +56,18 @@ def test_every_rounding_falls_as_in_qonnx(seed, activation):
     np.testing.assert_array_equal(reference.logits(from_onnx(to_onnx(network)), IMAGES), found)
     steps = {step.layer.name: step for step in lower(network).layers}
     assert [steps[f"make_{name}"].weight_span.bits for name in ("c1", "c2")] == [3, 2]
+
+
+def test_logits_whose_sums_tie_stay_tied():
+    """Binary networks often tie, and a tie goes to the first class only if it survives."""
+    signs = np.random.default_rng(0).choice([-1, 1], (40, 8))
+    nodes = """
+        f = Flatten (x) c = Sub (f, middle) a = q.BipolarQuant (c, one) v = q.BipolarQuant (w, one)
+        m = MatMul (a, v) s = Mul (m, gain) y = Add (s, shift)
+    """
+    constants = {"middle": 127.5, "one": 1, "gain": 0.01371, "shift": -0.2719}
+    proto = model((1, 5, 4, 2), nodes, 8, w=signs.astype("f"), **constants)
+    sums = np.where(IMAGES > 127, 1, -1).reshape(-1, 40) @ signs
+    logits = reference.logits(from_onnx(to_onnx(from_onnx(proto, (5, 4, 2)))), IMAGES)
+    assert len(np.unique(logits)) == len(np.unique(sums))
+    np.testing.assert_array_equal(logits.argmax(axis=1), sums.argmax(axis=1))

@@ -43,6 +43,7 @@ _MEAN_BITS = 8
 """The fraction that an average keeps until its quantizer."""
 _NOISE = 1e-6
 """Scales that should cancel were each rounded to float32."""
+_TIE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -197,7 +198,7 @@ class _Carrier:
         nearest = replace(
             real,
             weights=scale.reshape(real.weights.shape),
-            bias=np.rint(x.offset / finest) * finest,
+            bias=_offsets(x, scale, finest),
             activation=replace(with_short_slope(x.activation), ceiling=ceiling),
         )
         if output and not (is_power_of_two(scale) and np.allclose(scale, x.scale, _NOISE, 0)):
@@ -225,6 +226,19 @@ class _Carrier:
 
 def _exact(source: str, channels: int) -> _Pending:
     return _Pending(source, np.ones(channels), np.zeros(channels))
+
+
+def _offsets(x: _Pending, scale: Reals, step: float) -> Reals:
+    """The offsets, in `step`s, that go with the rounded multipliers in `scale`.
+
+    Those that only zero points set apart stay whole multipliers apart, so that ties stay ties.
+    """
+    if x.gain and not np.ptp(scale):
+        halves = 2 * (x.offset - x.offset[0]) / x.gain
+        if halves.any() and np.allclose(halves, np.rint(halves), rtol=0, atol=_TIE):
+            first = np.rint(x.offset[0] * scale[0] / x.gain / step) * step
+            return first + np.rint(halves) * scale / 2
+    return np.rint(x.offset / step) * step
 
 
 def _steps(scale: Reals, bits: int) -> Reals:
