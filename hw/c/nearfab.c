@@ -214,6 +214,7 @@ nearfab_answer nearfab_judge(const nearfab *device, const nearfab_rule *rule, co
     int64_t found = structure(image, device->design->image_bytes, rule->channels);
     nearfab_answer answer = {best, 0, 1.0 / (classes > 2 ? classes : 2)};
     if (found < rule->least_structure || found > rule->most_structure) return answer;
+    if (found == rule->refused_structure) return answer;
 
     double total = 0;
     answer.sure = logits[best] >= rule->least_logit;

@@ -20,7 +20,7 @@ typedef struct {
 typedef struct {
     uint32_t channels;
     uint64_t least_margin;
-    int64_t least_logit, least_structure, most_structure;
+    int64_t least_logit, least_structure, most_structure, refused_structure;
     /* Turns a logit into the exponent of a calibrated softmax. */
     double scale;
 } nearfab_rule;

@@ -30,7 +30,13 @@ from tests.hardware.frames import mixed_frames
 
 BOARD = load_board("icebreaker")
 CLASSES = ['"; */ ??/', "caf\u00e9 1\n", "back\\slash", "d", "e"]
-RULE = Certainty(temperature=900, least_margin=500.01, least_logit=-300, least_structure=-7000)
+RULE = Certainty(
+    temperature=900,
+    least_margin=500.01,
+    least_logit=-300,
+    least_structure=-7000,
+    refused_structure=0,
+)
 OK, SILENT, DAMAGED, WRONG_DESIGN = range(4)
 
 # Runs classify.py with nothing importable but the bundle and the packages that it lists.

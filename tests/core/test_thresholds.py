@@ -68,6 +68,10 @@ def test_data_that_is_rough_or_has_a_blank_class_is_not_turned_away():
     rule = fitted(rough, rng)
     assert is_sure(rule, rough).all() and not is_sure(rule, rough * 0).any()
 
+    mixed = np.concatenate([rough, waves(300, SHAPE, rng)])
+    rule = fitted(mixed, rng)
+    assert is_sure(rule, mixed).mean() > 0.98 and not is_sure(rule, rough * 0).any()
+
     images, (logits, labels) = waves(1000, SHAPE, rng), model(1000, rng)
     labels = np.where(np.arange(1000) < 10, 4, labels % 4)
     images[:10] = 7

@@ -106,10 +106,19 @@ def test_pins_and_text_follow_the_rule_to_the_last_step(logit_bytes, program):
     # Each limit is met exactly by one frame, and missed by one step or by the next frame.
     edges = np.argsort(structure(frames))[[0, -2, -1]]
     integers[edges] = [9, 0, 0, 0]
-    rule = Certainty(least_margin=0.3, least_logit=-0.7, least_structure=low, most_structure=high)
+    blank = structure(frames) == 0
+    integers[blank] = [9, 0, 0, 0]
+    rule = Certainty(
+        least_margin=0.3,
+        least_logit=-0.7,
+        least_structure=low,
+        most_structure=high,
+        refused_structure=0,
+    )
     spec = AnswerSpec.of(ports(4, logit_bytes, program), Meaning(rule, NAMES), 2)
     classes, _, sure = rule.answers(frames, integers / 4)
     assert sure[:6].tolist() == [True, False, False, False, False, True]
+    assert blank.any() and low < 0 and not sure[blank].any()
     assert sure[edges].tolist() == [False, True, False]
     assert answers_of(spec, frames, integers) == [
         (label, is_sure, (LINES[label] if is_sure else "not sure") + "\r\n")

@@ -34,6 +34,7 @@ class IntegerThresholds(NamedTuple):
     logit: int
     least_structure: int
     most_structure: int
+    refused_structure: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +51,8 @@ class Certainty:
     least_logit: float | None = None
     least_structure: int | None = None
     most_structure: int | None = None
+    refused_structure: int | None = None
+    """0, a blank frame's, where that lies between the limits."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -61,14 +64,17 @@ class Certainty:
     def answers(self, images: NDArray[Any], logits: NDArray[Any]) -> Answers:
         """`images` are the raw pixels that gave `logits`."""
         logits = np.asarray(logits, np.float64)
-        structures = structure(images)
-        is_familiar = _within(structures, self.least_structure, self.most_structure)
+        is_familiar = self.admits(structure(images))
         sure = is_familiar & _within(margins(logits), self.least_margin)
         sure &= _within(logits.max(axis=1), self.least_logit)
         # The logits of a frame that is unlike the data say nothing.
         chances = np.exp(log_softmax(logits / self.temperature).max(axis=1))
         chances[~is_familiar] = 1 / max(logits.shape[1], 2)
         return Answers(logits.argmax(axis=1), chances, sure)
+
+    def admits(self, structures: NDArray[np.int64]) -> NDArray[np.bool_]:
+        within = _within(structures, self.least_structure, self.most_structure)
+        return within & (structures != self.refused_structure)
 
     def in_integers(self, logit_exponent: int, logit_bits: int, pixels: int) -> IntegerThresholds:
         """The same rule for a device's logits. Each limit is clipped to what can occur."""
@@ -83,6 +89,7 @@ class Certainty:
             steps(self.least_logit, -top, top - 1),
             -span if self.least_structure is None else self.least_structure,
             span if self.most_structure is None else self.most_structure,
+            span if self.refused_structure is None else self.refused_structure,
         )
 
     def to_json(self) -> str:
@@ -114,7 +121,7 @@ def structure(images: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def most_structure(pixels: int) -> int:
-    """No frame's structure is further from 0."""
+    """Every frame's structure is nearer to 0 than this."""
     return NEAR_WEIGHT * 255 * pixels
 
 

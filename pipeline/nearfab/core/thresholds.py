@@ -67,20 +67,23 @@ def calibration_error(probabilities: NDArray[Any], right: NDArray[np.bool_]) -> 
 
 
 def _frame_test(structures: NDArray[np.int64], labels: NDArray[np.int64], keep: float) -> Certainty:
-    """The strictest that the data passes. Limits lie well clear of it, to allow for other light."""
-    low, high = (int(end) for end in np.quantile(structures, [_RARE, 1 - _RARE]))
-    for least, most in (
-        (max(low // 4, 1), None),  # Pictures.
-        (2 * low, min(high // 4, -1)),  # Data whose neighbours are unalike, as some signals are.
-        (min(2 * low, -1), None),  # A mixture, or a class of blank frames.
+    """The strictest that the data passes."""
+    spare = _FRAME_TEST_SHARE * (1 - keep)
+    low, lowish, high = (int(end) for end in np.quantile(structures, [_RARE, spare / 2, 1 - _RARE]))
+    for rule in (
+        # Pictures. The limit lies well clear of them, to allow for other light.
+        Certainty(least_structure=max(low // 4, 1)),
+        # Data whose neighbours are unalike, as in some signals.
+        Certainty(least_structure=2 * low, most_structure=min(high // 4, -1)),
+        # Some of each, as in very small pictures.
+        Certainty(least_structure=min(lowish, -1), refused_structure=0),
+        # Data with blank frames in it.
+        Certainty(least_structure=min(2 * low, -1)),
     ):
-        lost = (structures < least) | (structures > (np.inf if most is None else most))
+        lost = ~rule.admits(structures)
         by_class = np.bincount(labels, lost) / np.bincount(labels).clip(1)
-        if (
-            lost.mean() <= _FRAME_TEST_SHARE * (1 - keep)
-            and by_class.max() <= _MOST_LOST_OF_A_CLASS
-        ):
-            return Certainty(least_structure=least, most_structure=most)
+        if lost.mean() <= spare and by_class.max() <= _MOST_LOST_OF_A_CLASS:
+            return rule
     return Certainty()
 
 

@@ -131,10 +131,11 @@ def _record(job: Job) -> None:
         "calibration_error": calibration_error(answers.probabilities, right),
         "sure": {name: {"images": len(v), "sure": int(v.sum())} for name, v in groups.items()},
     }
-    if fooling := [name for name in ("blank", "noise") if groups[name].any()]:
+    fooling = [name for name in ("blank", "noise") if groups[name].any()]
+    if fooling and dataset.preparation.is_picture:
         log.warning(
-            "Some %s frames get a sure answer, since the data has frames like them. Put such "
-            "frames in the folder answer.unknown to have them turned away.",
+            "Some %s frames get a sure answer, since the data's pictures are very small, or like "
+            "them. Put such frames in the folder answer.unknown to have them turned away.",
             " and ".join(fooling),
         )
 

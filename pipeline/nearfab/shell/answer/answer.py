@@ -4,7 +4,7 @@ A camera leaves plenty of time between frames and little room on the chip, so wo
 one bit in each cycle, lowest first. A logit takes two such passes.
 """
 
-from amaranth import Cat, Module, Mux, ResetInserter, Signal, Value
+from amaranth import Cat, Const, Module, Mux, ResetInserter, Signal, Value
 from amaranth.lib import memory, stream, wiring
 from amaranth.lib.wiring import In, Out
 
@@ -98,6 +98,7 @@ class Answer(wiring.Component):
             exceeds(entry[1], best[0], judging),
             exceeds(entry[2], found, judging),
             exceeds(found, entry[3], judging),
+            ~exceeds(found ^ entry[4], Const(0), judging),
         )
 
         # It numbers the logits, and then the lines. The line before the first class is "not sure".
