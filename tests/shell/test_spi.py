@@ -12,11 +12,16 @@ from nearfab.board import driver, pipes, protocol
 from nearfab.board.driver import Counters, Device, DeviceError
 from nearfab.board.pipes import SpiPipe
 from nearfab.board.protocol import DEVICE_FILE
+from nearfab.core.board import load_board
 from nearfab.core.errors import BadInput
+from nearfab.core.settings.device import DeviceSettings
+from nearfab.shell.design import write_design
 from nearfab.sim.board import TIMEOUT, SimulatedBoard
+from nearfab.sim.connect import open_device
 from tests.board.test_deployment import OK, CDriver, bundle_of  # noqa: F401
 from tests.hardware.fake_core import PLAIN, TALKATIVE
 from tests.hardware.faults import RoughWires, run_faults
+from tests.hardware.reading_core import FROM_FLASH
 
 SMALL = (PLAIN, "icebreaker", 256, "spi")
 
@@ -33,6 +38,12 @@ def test_every_logit_comes_back_at_any_clock_up_to_the_limit(board_of, case):
         assert (device.logits(images) == core.logits(images)).all()
         assert device.counters() == Counters(core.latency, core.interval)
         assert not device.faults
+
+
+def test_it_serves_a_core_that_loads_its_weights(tmp_path):
+    board, images = load_board("icebreaker"), FROM_FLASH.images(3)
+    write_design(FROM_FLASH.write(tmp_path), board, tmp_path, DeviceSettings(host="spi"), 50_000)
+    assert (open_device(tmp_path, board).logits(images) == FROM_FLASH.logits(images)).all()
 
 
 def test_the_host_may_send_a_byte_at_a_time(board_of):

@@ -22,6 +22,8 @@ def connect_memories(
         return nets[name][index % len(nets[name])]
 
     for port, pad in pads.items():
+        if not port.startswith(spec.memories):
+            continue
         bus = port.rstrip("0123456789")
         index = int(port.removeprefix(bus) or 0)
         if bus in _TIED:
