@@ -11,7 +11,7 @@ from nearfab.core.settings import Settings
 from nearfab.core.settings.estimate import EstimateSettings
 from nearfab.estimate import estimate
 from nearfab.estimate.budget import goals_of
-from nearfab.estimate.capacity import Designs
+from nearfab.estimate.capacity import BLOCKS, Designs
 from nearfab.estimate.explain import describe
 from nearfab.estimate.skeletons import global_pool
 from nearfab.estimate.space import design_space
@@ -120,11 +120,21 @@ def test_copies_do_not_make_a_task_look_easy():
     "shape", [(2, 2, 1), (30, 17, 3), (5000, 1, 1), (9, 200, 1), (300, 260, 1)]
 )
 def test_the_space_counts_what_the_recipes_hold(shape):
-    space = design_space(shape, 5, surveyed(make_dataset(shape, 5, 10, 1, 1).train))
-    for index in np.random.default_rng(0).integers(0, len(space.macs), 40):
-        network = space.recipe(index).network(shape, 5)
-        assert (network.macs, network.weight_count) == (space.macs[index], space.weights[index])
-        assert space.capacity[index] > 0
+    found = surveyed(make_dataset(shape, 5, 10, 1, 1).train)
+    for block in "plain", "strided", "separable", "residual":
+        space = design_space(shape, 5, found, block=block)
+        for index in np.random.default_rng(0).permutation(len(space.macs))[:20]:
+            network = space.recipe(index).network(shape, 5)
+            assert (network.macs, network.weight_count) == (space.macs[index], space.weights[index])
+            assert space.capacity[index] > 0
+
+
+@pytest.mark.parametrize(
+    ("block", "word"), [("strided", "stride"), ("separable", "depthwise"), ("residual", "add")]
+)
+def test_a_hard_task_gets_the_block_that_is_worth_most(monkeypatch, block, word):
+    monkeypatch.setitem(BLOCKS, block, 1.5)
+    assert word in describe(run(HARD, max_macs=60_000).recipe)
 
 
 def test_the_head_ignores_position_when_the_labels_do(easy):

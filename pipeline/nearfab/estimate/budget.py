@@ -128,9 +128,11 @@ class Chooser:
                     return found
         return None
 
-    def largest(self, limit: float, rate: float) -> Candidate | None:
-        """The design with the most capacity that reaches `rate`. More than `limit` is no use."""
-        best = None
+    def largest(self, limit: float, rate: float, best: Candidate | None = None) -> Candidate | None:
+        """The design with the most capacity that reaches `rate`, or else the `best` known.
+
+        More than `limit` is no use.
+        """
         for rungs in self._ladders(rate):
             steps = np.log(self._space.capacity[rungs]) // math.log(_STEP)
             ladder = rungs[np.diff(steps, append=np.inf) > 0]

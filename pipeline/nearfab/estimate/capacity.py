@@ -27,6 +27,8 @@ FITTED = {
 """The logarithm of the capacity that one unit of each trait adds."""
 _ASSUMED = {"too few features": -1.0, "position kept in vain": -1.0, "padding": -0.02}
 """For tasks unlike those of the fit, and for what padding costs in hardware."""
+BLOCKS = {"strided": -0.35, "separable": -0.65, "residual": 0.05}
+"""The same for each kind of block, from `python -m benchmarks.estimator.blocks`."""
 _GROWTH = 1.8
 """The ratio between the widths of neighbouring levels which keeps their work about even."""
 
@@ -47,6 +49,9 @@ class Designs:
         outputs = widths[:, list(skeleton.levels)]
         inputs = np.column_stack([np.full(len(widths), shape[2]), outputs[:, :-1]])
         kernels = inputs * outputs * [math.prod(conv.kernel) for conv in skeleton.convs]
+        if skeleton.block == "separable":
+            areas = [math.prod(conv.kernel) for conv in skeleton.convs[1:]]
+            kernels[:, 1:] = inputs[:, 1:] * (outputs[:, 1:] + areas)
         self._features = skeleton.positions[-1] * widths[:, -1]
         head = self._features * classes
         self.macs = kernels @ skeleton.positions[:-1] + head
@@ -74,8 +79,9 @@ class Designs:
             "too few features": np.maximum(np.log(enough / self._features), 0),
             "position kept in vain": (not is_global) * np.clip(-0.3 - 0.5 * matters, 0, 0.6),
             "padding": sum(conv.padding == "same" for conv in convs),
+            **{block: skeleton.block == block for block in BLOCKS},
         }
 
     def capacity(self) -> Array:
-        worths = FITTED | _ASSUMED
+        worths = FITTED | _ASSUMED | BLOCKS
         return self.size * np.exp(sum(worths[name] * each for name, each in self.traits().items()))

@@ -32,7 +32,8 @@ def describe(recipe: Recipe) -> str:
         if isinstance(step, Conv):
             stride = f" stride {format_shape(step.stride)}" * (step.stride != (1, 1))
             padded = " padded" * (step.padding == "same")
-            words.append(f"conv {step.units}@{format_shape(step.kernel)}{stride}{padded}")
+            kind = "depthwise" if 1 < step.groups == step.units else "conv"
+            words.append(f"{kind} {step.units}@{format_shape(step.kernel)}{stride}{padded}")
         elif isinstance(step, Pool) and step.size != "global":
             words.append(f"pool {format_shape(step.size)}")
         elif isinstance(step, Pool):
@@ -152,8 +153,18 @@ def _reasons(estimate: Estimate) -> list[str]:
         f"another class. The network is {estimate.chosen.reason}.",
         f"Depth and pooling: {len(network.convs) - 1} convs suit that size. Pools shrink the maps "
         "between levels, and widths grow to keep the levels' work about even.",
+        f"Blocks: {_blocks(estimate)}",
         f"Head: {_head(estimate)}",
     ]
+
+
+def _blocks(estimate: Estimate) -> str:
+    if not estimate.survey.is_hard:
+        return "plain convs and pools. On a task this easy, other blocks have little to add."
+    return (
+        "of plain, strided, depthwise-separable and residual ones, the first candidate's give the "
+        "most capacity that either style of core runs at the rate."
+    )
 
 
 def _head(estimate: Estimate) -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -12,13 +13,14 @@ from nearfab.core.network import Shape
 from nearfab.core.settings.firmware import FirmwareSettings
 from nearfab.estimate.budget import Budget, Candidate, Chooser, costed, usual_rate
 from nearfab.estimate.pilots import Pilot, corrected
-from nearfab.estimate.skeletons import global_pool
+from nearfab.estimate.skeletons import Block, global_pool
 from nearfab.estimate.space import Space, design_space
 from nearfab.estimate.survey import Survey
 
 NOISE = 0.0005
 """Accuracy that may be given up: about what two trainings of a very accurate network differ by."""
 _DECAY = 0.4
+_OTHER_BLOCKS: tuple[Block, ...] = ("strided", "separable", "residual")
 _WEIGHTS_FOR_AN_IMAGE, _WEIGHTS_FOR_NONE = 20, 20_000
 
 
@@ -41,22 +43,26 @@ def scaled_candidates(
     """
     space = cache(partial(design_space, task.shape, task.classes, task.survey))
     pool = global_pool(task.shape, task.survey, task.images)
-    # Filling a shared engine would trade the speed of small images for very little accuracy.
+    # On an easy task, filling a shared engine would trade speed for very little accuracy.
     streaming = replace(budget, firmware=FirmwareSettings(style="streaming"))
-    budgets = [budget] if budget.is_given else [streaming, budget]
+    budgets = [budget] if budget.is_given or task.survey.is_hard else [streaming, budget]
     # A tight budget may still hold a network with another head.
     *preferred, last = itertools.product(dict.fromkeys([pool, None]), budgets)
     for head, limits in preferred:
         with suppress(DoesNotFit):
-            return _ranked(space(head), task, limits, goals, pilot)
-    return _ranked(space(last[0]), task, last[1], goals, pilot)
+            return _ranked(partial(space, head), task, limits, goals, pilot)
+    return _ranked(partial(space, last[0]), task, last[1], goals, pilot)
 
 
 def _ranked(
-    space: Space, task: Task, budget: Budget, goals: Budget | None, pilot: Pilot | None
+    spaces: Callable[[Block], Space],
+    task: Task,
+    budget: Budget,
+    goals: Budget | None,
+    pilot: Pilot | None,
 ) -> list[Candidate]:
     survey, shape, classes, images = task.survey, task.shape, task.classes, task.images
-    given = budget.is_given
+    given, space = budget.is_given, spaces("plain")
     paced = not budget.frames_per_second and budget.macs == math.inf
     rate = usual_rate(shape, budget.chip) if paced else budget.frames_per_second
     learnable = max(_WEIGHTS_FOR_NONE + _WEIGHTS_FOR_AN_IMAGE * images, 2 * space.weights.min())
@@ -72,6 +78,11 @@ def _ranked(
         best = chooser.largest(least, rate := 0)
     if best is None:
         raise chooser.refusal()
+    # Only on a hard task is what other blocks add worth the planner's time.
+    for block in _OTHER_BLOCKS if survey.is_hard and best.capacity < limit else ():
+        rival = Chooser(spaces(block), shape, classes, budget)
+        if (larger := rival.largest(limit, rate, best)) and larger is not best:
+            space, chooser, best = spaces(block), rival, larger
     if given:
         chosen = replace(best, reason="the most accurate design that keeps the budget")
     else:

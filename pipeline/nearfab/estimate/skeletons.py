@@ -14,13 +14,16 @@ from nearfab.core.recipe import Conv, Pool
 from nearfab.estimate.survey import Survey, pool_size
 
 _MOST_HEAD_POSITIONS, _LONGEST_STRIDE = 16, 4
-_FEW_IMAGES, _HARD, _POSITION_MATTERS = 5_000, 0.4, 0.1
+_FEW_IMAGES, _POSITION_MATTERS = 5_000, 0.1
 _PLAIN_MARK = 0.2
 _LEAST_POOLED_POSITIONS = 16
 """A global pool over fewer leaves each unit tied to a place in the image."""
 
 Head = Literal["flat", "pooled", "global"]
 PoolKind = Literal["max", "average"]
+Block = Literal["plain", "strided", "separable", "residual"]
+"""Convs and max-pools; convs that stride instead; depthwise and 1x1 pairs after the first conv;
+and plain convs with a skip around each that keeps its map's shape."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,14 @@ class Skeleton:
     head: Head
     dropped: float
     """The share of a side that the pools leave out, since they skip an odd row or column."""
+    block: Block = "plain"
+
+    @property
+    def skips(self) -> list[int]:
+        """The convs, by number, that have a skip around them."""
+        levels, padded = self.levels, [conv.padding == "same" for conv in self.convs]
+        keeps = (at for at in range(1, len(levels)) if levels[at] == levels[at - 1] and padded[at])
+        return list(keeps) if self.block == "residual" else []
 
     @property
     def convs(self) -> list[Conv]:
@@ -44,11 +55,13 @@ def global_pool(shape: Shape, survey: Survey, images: int) -> PoolKind | None:
     if survey.sees_a_mark:
         return "max"
     # A classifier that sees positions learns those of a few photos by heart.
-    scenes = survey.difficulty > _HARD and survey.position_matters < _POSITION_MATTERS
+    scenes = survey.is_hard and survey.position_matters < _POSITION_MATTERS
     return "average" if scenes and images <= _FEW_IMAGES and min(shape[:2]) >= 16 else None
 
 
-def skeletons(shape: Shape, survey: Survey, pool: PoolKind | None = None) -> Iterator[Skeleton]:
+def skeletons(
+    shape: Shape, survey: Survey, pool: PoolKind | None = None, block: Block = "plain"
+) -> Iterator[Skeleton]:
     if pool == "max" and survey.difficulty < _PLAIN_MARK:
         yield _mark_detector(shape)
         return
@@ -63,7 +76,8 @@ def skeletons(shape: Shape, survey: Survey, pool: PoolKind | None = None) -> Ite
         ):
             convs = sorted([*range(levels), *extras[:count]])
             padded = [leading <= at < len(convs) - trailing for at in range(len(convs))]
-            if skeleton := _lay_out(shape, survey, convs, padded, head, pool):
+            skeleton = _lay_out(shape, survey, convs, padded, head, pool, block)
+            if skeleton and (block != "residual" or skeleton.skips):
                 yield skeleton
 
 
@@ -83,10 +97,12 @@ def _lay_out(
     padded: list[bool],
     head: Head,
     pool: PoolKind | None,
+    block: Block,
 ) -> Skeleton | None:
     """None if the maps run out, or leave too many positions for the classifier."""
     steps: list[Conv | Pool] = []
-    positions, size, dropped = [], shape[:2], 0.0
+    positions: list[int] = []
+    size, read, dropped = shape[:2], shape[:2], 0.0
 
     def add(step: Conv | Pool) -> None:
         nonlocal size, dropped
@@ -97,16 +113,25 @@ def _lay_out(
         steps.append(step)
 
     # On a large image, the first conv strides over the blocks that the survey averaged.
-    stride = block = reduction(shape)
-    if max(block) > _LONGEST_STRIDE:
-        rows, columns = (1 << max(side.bit_length() - 2, 0) for side in block)
+    stride = averaged = reduction(shape)
+    if max(averaged) > _LONGEST_STRIDE:
+        rows, columns = (1 << max(side.bit_length() - 2, 0) for side in averaged)
         add(Pool(kind="average", size=(rows, columns)))
-        stride = block[0] // rows, block[1] // columns
+        stride = averaged[0] // rows, averaged[1] // columns
     for at, (level, same) in enumerate(zip(levels, padded, strict=True)):
         if at and level > levels[at - 1]:
             if max(size) < 6:
                 return None
-            add(Pool(size=pool_size(size)))
+            last = steps[-1]
+            if block == "strided" and last.stride == (1, 1):
+                # The conv before computes only the positions that a pool would have left.
+                by, size = pool_size(size), read
+                del steps[-1], positions[-1]
+                add(last.model_copy(update={"stride": by}))
+                positions.append(math.prod(size))
+            else:
+                add(Pool(size=pool_size(size)))
+        read = size
         mask = survey.levels[min(level, len(survey.levels) - 1)].mask
         add(_conv(mask, (1, 1) if at else stride, same, size))
         positions.append(math.prod(size))
@@ -126,7 +151,9 @@ def _lay_out(
         add(Pool(size="global", kind="average" if math.prod(size).bit_count() == 1 else "max"))
     if math.prod(size) > _MOST_HEAD_POSITIONS:
         return None
-    return Skeleton(tuple(steps), tuple(levels), (*positions, math.prod(size)), head, dropped)
+    return Skeleton(
+        tuple(steps), tuple(levels), (*positions, math.prod(size)), head, dropped, block
+    )
 
 
 @cache

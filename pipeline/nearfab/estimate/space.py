@@ -7,10 +7,10 @@ from functools import cache
 import numpy as np
 
 from nearfab.core.network import Shape
-from nearfab.core.recipe import AnyStep, Conv, Dense, Recipe
+from nearfab.core.recipe import Add, AnyStep, Conv, Dense, Recipe
 from nearfab.estimate.capacity import Designs
 from nearfab.estimate.rule import Array
-from nearfab.estimate.skeletons import PoolKind, Skeleton, skeletons
+from nearfab.estimate.skeletons import Block, PoolKind, Skeleton, skeletons
 from nearfab.estimate.survey import Survey
 
 WIDTHS = np.array([2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 256])
@@ -32,16 +32,33 @@ class Space:
 
     def recipe(self, index: int) -> Recipe:
         skeleton = self.skeletons[self.skeleton[index]]
-        units = iter(self.widths[index, list(skeleton.levels)].tolist())
-        layers: list[AnyStep] = [
-            step.model_copy(update={"units": next(units)}) if isinstance(step, Conv) else step
-            for step in skeleton.steps
-        ]
+        widths = self.widths[index, list(skeleton.levels)].tolist()
+        layers: list[AnyStep] = []
+        at = 0
+        for step in skeleton.steps:
+            if not isinstance(step, Conv):
+                layers.append(step)
+                continue
+            conv = step.model_copy(update={"units": widths[at]})
+            if skeleton.block == "separable" and at:
+                channels = {"units": widths[at - 1], "groups": widths[at - 1]}
+                layers += [conv.model_copy(update=channels), Conv(units=widths[at], kernel=(1, 1))]
+            elif at in skeleton.skips:
+                skip = f"add{skeleton.skips.index(at)}" if at - 1 in skeleton.skips else f"conv{at}"
+                layers += [conv.model_copy(update={"activation": "linear"}), Add(skip=skip)]
+            else:
+                layers.append(conv)
+            at += 1
         return Recipe(layers=(*layers, Dense()))
 
 
-def design_space(shape: Shape, classes: int, survey: Survey, pool: PoolKind | None = None) -> Space:
-    layouts = list(dict.fromkeys(skeletons(shape, survey, pool)))
+def design_space(
+    shape: Shape, classes: int, survey: Survey, pool: PoolKind | None = None, block: Block = "plain"
+) -> Space:
+    """It is empty if these images leave no room for that kind of block."""
+    layouts = list(dict.fromkeys(skeletons(shape, survey, pool, block)))
+    if not layouts:
+        return Space([], *[np.zeros(0, int)] * 5)
     parts = []
     for number, skeleton in enumerate(layouts):
         widths = _width_choices(skeleton.levels[-1] + 1)

@@ -19,6 +19,7 @@ UNITS_LEVEL = 0.05
 """A layer needs enough units to bring its false fraction down to this."""
 _LARGEST_MASK = 7
 _MAP_ERROR = 0.01
+_HARD = 0.4
 _SMALLEST_FOR_MARKS, _PEAK_IMAGES, _PEAK_VALUES = 16, 600, 1 << 23
 
 
@@ -57,6 +58,11 @@ class Survey:
         least = min(*self.false_labels, self.false_labels_anywhere)
         least = self.false_labels_at_peaks if self.sees_a_mark else least
         return min(least / self.chance, 1) if self.chance else 0
+
+    @property
+    def is_hard(self) -> bool:
+        """Whether accuracy will be limited by the network, more than by noise in the labels."""
+        return self.difficulty > _HARD
 
     @property
     def position_matters(self) -> float:
