@@ -35,6 +35,7 @@ _AIM, _NO_NEED_TO_TRAIN = 0.5, 0.7
 """Drifts, as shares of the allowed loss. The rest is left for bad luck on other images."""
 _ROUNDING_RECOVERY, _PRUNING_RECOVERY = 1.4, 5.0
 """Training usually divides the drift from rounding, and that from pruning, by about these."""
+_ABOVE_FLOOR, _FORECAST_ERROR = 0.1, 1.5
 _HOPELESS = 3.0
 """Points beyond the allowed loss, in a forecast that is not worth checking by training."""
 _WORTH_TRAINING = 1.25
@@ -82,7 +83,8 @@ class Compression:
         self._calibration_set, self._settings = calibration_set, settings
         self._fixed, self._target = fixed, target
         self._allowed, self._objection = max(allowed, _LEAST_LOSS), objection
-        self._budget = self._allowed * _AIM
+        self._budget, self._enough = self._allowed * _AIM, self._allowed
+        """The drift to aim for, and one at which to stop trying."""
         self._may_train = settings.method != "post-training"
         images = len(calibration_set.dataset.train)
         has_images = calibration_set.network.weight_count <= _WEIGHTS_PER_IMAGE * images
@@ -113,7 +115,7 @@ class Compression:
                 # The real weights cost more than their sketch: ask for more than those gave.
                 faster = replace(self._target, frames_per_second=choice.cost.rate * 1.001)
                 search = self._search_with(search.network, search.sensitivity, faster)
-            elif not last.objection and last.drift <= self._allowed:
+            elif not last.objection and last.drift <= self._enough:
                 # The gate forgives what noise could explain, so passing it alone is not enough.
                 break
             else:
@@ -133,7 +135,7 @@ class Compression:
 
     def advice(self) -> str:
         """For when the best attempt will not do."""
-        nearest = self._unpruned.within(self._budget)
+        nearest = self._unpruned.within(self._allowed * _AIM)
         if nearest.drift > self._allowed and min(self._fixed.values(), default=MAX_BITS) < MAX_BITS:
             return "Widen the layers whose bits are fixed, or raise quantize.max_loss."
         if self._target.chip and not nearest.cost.plan:
@@ -221,6 +223,7 @@ class Compression:
         }
         network = balance(self._baseline, data.images, _HEADROOM)
         self._unpruned = self._search(asked.applied_to(network, data))
+        self._accept_floor(self._unpruned)
         chosen, search = self._cheapest_policy(network, asked, open_to)
         if chosen and self._may_train:
             from nearfab.quantize import aware
@@ -233,6 +236,16 @@ class Compression:
             self._is_pruned = True
             self._baseline = search.network
         return search
+
+    def _accept_floor(self, search: Search) -> None:
+        """Where even the widest widths drift too much, aims a little above their drift instead.
+
+        Most of that drift is from a few maps, and bits of other tensors would be spent for nothing.
+        """
+        floor = search.least_drift
+        if floor > self._allowed and not self._training_pays:
+            self._budget = floor + min(self._budget, floor * _ABOVE_FLOOR)
+            self._enough = self._budget * _FORECAST_ERROR
 
     def _with_whole_pixels(self, network: Network) -> Network:
         """Replaces the layer that takes an offset from the pixels, if rounding it costs much."""
@@ -261,7 +274,7 @@ class Compression:
             return asked, unpruned
         best = (self._harm(unpruned), asked, unpruned)
         for deeper in pruning_policy.deeper(network, asked, open_to, self._target):
-            if best[0] <= self._allowed:
+            if best[0] <= self._enough:
                 break
             pruned = deeper.applied_to(network, self._calibration_set)
             search = self._search_with(pruned, unpruned.sensitivity, self._target)

@@ -61,6 +61,10 @@ class Search:
         if self._is_large or not target.chip:
             self._ladders.append(self._weights_ladder)
 
+    @property
+    def least_drift(self) -> float:
+        return self._drift(self._ladders[0][0])
+
     def uniform(self, bits: int) -> Allocation:
         return self._choice(dict.fromkeys(self._free, bits) | self._fixed)
 
