@@ -209,3 +209,12 @@ def test_a_probe_does_not_credit_what_it_learnt_by_heart():
     assert (probe.left_out.argmax(axis=1) == labels).mean() < 0.5
     telling = noise + 3 * (labels[:, None] == np.arange(300) % 30)
     assert (fit_probe(telling, labels, 3).left_out.argmax(axis=1) == labels).all()
+
+
+@pytest.mark.parametrize(
+    ("source_layer", "message"),
+    [("later", "no earlier layer"), ("input", "no layer reads 'conv1'")],
+)
+def test_a_layers_input_must_exist_and_leave_none_unread(source_layer, message):
+    with pytest.raises(ValueError, match=message):
+        Recipe(layers=(Conv(units=2), Conv(units=2, input=source_layer), Dense()))

@@ -122,3 +122,11 @@ def test_only_data_whose_neighbours_vary_together_is_moved_by_default():
     still, moved = (with_defaults(Method(), split) for split in (features, pictures))
     assert (still.shift, still.rotation, still.zoom) == (0, 0, 0)
     assert min(moved.shift, moved.rotation, moved.zoom) > 0
+
+
+def test_outliers_replace_one_image_in_eight_and_have_no_class():
+    split = Split(np.zeros((800, 4, 4, 1), np.uint8), np.arange(800) % 2)
+    feeder = Feeder(split, Method(), 0, outliers=np.full((3, 4, 4, 1), 200, np.uint8))
+    images, labels = map(np.concatenate, zip(*feeder.batches(0), strict=True))
+    assert ((labels == -1) == (images[:, 0, 0, 0] == 200)).all()
+    assert 0.09 < (labels == -1).mean() < 0.16

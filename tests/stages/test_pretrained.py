@@ -41,6 +41,12 @@ def test_a_folder_sets_the_size_and_is_credited(tmp_path, monkeypatch):
     page = (run / "report.html").read_text()
     assert credit["sha256"] in page and "cc0-1.0" in page and "False labels by the backbone" in page
 
+    (run / OUTPUT).write_text((text := (run / OUTPUT).read_text()).replace("Estimated", "Edited"))
+    assert report()["data"]["shape"] == [48, 48, 3]
+    (run / OUTPUT).unlink()
+    report()
+    assert (run / OUTPUT).read_text() == text
+
     (tmp_path / "photos.npz").unlink()
     smaller = report(settings={"estimate.max_macs": 200_000})
     assert smaller["data"]["shape"] == [48, 48, 3] and smaller["network"]["macs"] <= 200_000

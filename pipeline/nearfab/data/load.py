@@ -127,7 +127,7 @@ def _try_sizes(
         return []
     _, rows = selection.rows["train"]
     order = class_by_class(decoded.splits["train"].labels[rows], np.random.default_rng(0))
-    largest = max(sizes[-1], larger[-1]) if sizer else sizes[-1]
+    largest = max(sizes[-1], larger[-1])
     # A copy is its original's nearest neighbour at any size.
     sample = without_duplicates(_training_sample(settings, decoded, rows[order[:SAMPLE]], largest))
 

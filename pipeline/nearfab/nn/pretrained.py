@@ -1,7 +1,6 @@
 """Starts a Keras model from a backbone's weights, and a classifier that already fits them."""
 
 from dataclasses import replace
-from functools import lru_cache
 
 import keras
 import numpy as np
@@ -10,16 +9,11 @@ from nearfab.core.dataset import Dataset
 from nearfab.core.neighbours import class_by_class
 from nearfab.core.network import Network
 from nearfab.core.onnx.execute import network_outputs
-from nearfab.core.pretrained import Backbone, load_backbone
+from nearfab.core.pretrained import load_backbone
 from nearfab.core.probe import fit_probe
-from nearfab.core.recipe import Pretrained, Recipe
+from nearfab.core.recipe import Recipe
 
 _PROBE_IMAGES = 1_500
-
-
-@lru_cache(maxsize=1)
-def backbone_of(pretrained: Pretrained) -> Backbone:
-    return load_backbone(pretrained.source, pretrained.sha256)
 
 
 def start(model: keras.Model, recipe: Recipe, dataset: Dataset, share: float) -> list[str]:
@@ -30,7 +24,7 @@ def start(model: keras.Model, recipe: Recipe, dataset: Dataset, share: float) ->
     if not recipe.pretrained:
         return []
     network = recipe.network(dataset.shape, len(dataset.classes))
-    backbone = backbone_of(recipe.pretrained)
+    backbone = load_backbone(recipe.pretrained.source, recipe.pretrained.sha256)
     borrowed = backbone.weights_for(network)
     scaling, frozen = model.get_layer("input_scale"), round((1 - share) * len(borrowed))
     for number, (name, (kernel, bias)) in enumerate(borrowed.items()):

@@ -44,6 +44,7 @@ def plan_method(method: Method, train: Split, normalised: bool) -> tuple[Method,
         loss="softmax",
         label_smoothing=0.0,
         balance=0.5,
+        fine_tune=1,
         colour_noise=0.0,
         deep_supervision=False,
         alpha=0.1,
@@ -60,7 +61,6 @@ def fine_tuning(method: Method, images: int) -> Method:
         batch_size=32,
         learning_rate=_FINE_TUNING_RATES[method.optimizer or "muon"],
         label_smoothing=0.1,
-        fine_tune=1,
     )
     return method.over(defaults)
 

@@ -33,8 +33,8 @@ def check(run: Run) -> None:
 
 
 def build(job: Job) -> None:
+    from nearfab.core.pretrained import load_backbone
     from nearfab.core.settings.train import Method
-    from nearfab.nn.pretrained import backbone_of
     from nearfab.nn.tune import tune
 
     run, settings = job.run, job.run.settings.train
@@ -61,10 +61,8 @@ def build(job: Job) -> None:
         "augmentation": [asdict(trial) for trial in rounds[0].trained.trials],
         "diagnosis": asdict(best.diagnosis),
     }
-    if best.recipe.pretrained:
-        job.figures["pretrained"] = job.detail["pretrained"] = backbone_of(
-            best.recipe.pretrained
-        ).credit
+    if start := best.recipe.pretrained:
+        job.figures["pretrained"] = load_backbone(start.source, start.sha256).credit
     job.summary = f"{len(trained.history)} epochs on {trained.device}; {best.diagnosis.verdict}"
 
 
