@@ -56,10 +56,10 @@ def test_the_host_may_send_a_byte_at_a_time(board_of):
 
 def test_faults_never_give_a_wrong_answer_or_a_hang(board_of):
     board, images, timeout = board_of(*SMALL), PLAIN.images(16), 2e-3
-    outcomes, slowest = run_faults(board, images, PLAIN.logits(images), 180, timeout)
+    outcomes, slowest = run_faults(board, images, PLAIN.logits(images), 1000, timeout)
     assert outcomes["wrong"] == outcomes["gave up"] == outcomes["missed"] == 0
-    assert outcomes["named"] == 20
-    assert outcomes["recovered"] > 140
+    assert outcomes["named"] == 111
+    assert outcomes["recovered"] > 800
     assert slowest < timeout + 8 * driver.transit_seconds(board.info)
 
 
