@@ -53,7 +53,7 @@ def _with_few_readers(network: Network) -> Network:
     So the last clone feeds a copy, which serves the readers that are left.
     """
     left = Counter(name for layer in network.layers for name in layer.inputs)
-    used, copies, layers = Counter[str](), {}, []
+    used, copies, layers = Counter[str](), dict[str, str](), list[Layer]()
     for layer in network.layers:
         inputs = []
         for name in layer.inputs:
