@@ -32,7 +32,7 @@ def write_models(folder: Path) -> None:
     small = to_network(classifier(layers.Conv2D(4, 3, activation="relu")))
     write_onnx(small, path := folder / "unsupported.onnx")
     model = onnx.load(path)
-    next(node for node in model.graph.node if node.op_type == "Relu").op_type = "Tanh"
+    next(node for node in model.graph.node if node.op_type == "Relu").op_type = "Sin"
     onnx.save(model, path)
     print(f"The large model has {large.count_params():,} parameters.")
 

@@ -126,7 +126,7 @@ def test_a_wide_layer_on_a_large_image_is_folded_or_refused(tmp_path):
 @pytest.mark.parametrize(
     ("nodes", "complaint"),
     [
-        (quant("i", "x", 1, 8) + "y = Tanh (i)", "'Tanh_0'.*no counterpart"),
+        (quant("i", "x", 1, 8) + "s = Softmax (i) y = Relu (s)", "'Relu_0'.*follows a softmax"),
         (quant("i", "x", 1, 8) + "y = MatMul (i, w)", "weights wider than"),
     ],
 )
