@@ -37,7 +37,7 @@ def test_accuracy_must_hold_through_the_sensor(job_with):
     assert job.figures["camera"]["accuracy"] == 1
     with pytest.raises(GateFailed, match=r"from 100.00% to 50.00%.*sensor is grey"):
         camera_gates.judge_accuracy(job_with(camera="hm01b0"))
-    camera_gates.judge_accuracy(job_with(camera="hm01b0", max_camera_loss=0.5))
+    camera_gates.judge_accuracy(job_with(camera="hm01b0", max_camera_loss=50))
 
 
 def test_a_streaming_core_must_keep_up(job_with):

@@ -72,13 +72,13 @@ def judge_accuracy(job: Job) -> None:
     figures = {"images": len(labels), "accuracy": through, "accuracy_without": without}
     job.figures["camera"] = {"sensor": view.sensor.name, "fit": view.fit, **figures}
     allowed = run.settings.device.max_camera_loss
-    if compare(before, after, labels).exceeds(allowed):
+    if compare(before, after, labels).exceeds(allowed / 100):
         advice = "Train on pictures from `nearfab capture`"
         if view.channels < view.shape[2]:
             advice = "The sensor is grey and the network is not: use device.camera = ov7670"
         raise GateFailed(
             f"Through the {view.sensor.name} and its scaler, test accuracy falls from "
-            f"{without:.2%} to {through:.2%}, and device.max_camera_loss is {allowed:.2%}. "
+            f"{without:.2%} to {through:.2%}, and device.max_camera_loss is {allowed:g} points. "
             f"{advice}, or raise that limit."
         )
 

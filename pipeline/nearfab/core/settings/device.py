@@ -12,8 +12,8 @@ CameraName = Literal["ov7670", "hm01b0"]
 class DeviceSettings(Section):
     camera: CameraName | None = None
     """A sensor on the board's header, whose frames are answered with no host. hm01b0 is grey."""
-    max_camera_loss: float = Field(default=0.01, ge=0, le=1)
-    """Fail if test images lose more accuracy than this on their way through the camera's scaler."""
+    max_camera_loss: float = Field(default=1, ge=0, le=100)
+    """Points of accuracy that test images may lose on their way through the camera's scaler."""
     host: Literal["uart", "spi"] = "uart"
     """The port that a host sends images to."""
     baud: PositiveInt | None = None
