@@ -68,6 +68,10 @@ def test_misleading_results_of_0_2_0_are_named(old):
     data.sections["data"]["warnings"] = ["Test images that are also training images flatter it."]
     train.figures |= {"accuracy": 0.9, "images": 100}
     assert "reads too high" in known_faults(folder, data)[0]
+    unchecked = train.model_copy(
+        update={"figures": {"method": "8 bits, from the ranges in the file"}}
+    )
+    assert "no check of its answers" in known_faults(folder, unchecked)[0]
     assert "nearest neighbours" in known_faults(folder, train)[0]
 
 

@@ -107,7 +107,7 @@ def test_drifting_logits_fail_the_gate_though_no_answer_changes(job_for):
 
 def test_a_failed_attempt_is_widened_a_bounded_number_of_times(job_for, monkeypatch):
     honest = sensitivity._curve
-    monkeypatch.setattr(sensitivity, "_curve", lambda m: honest({b: d / 30 for b, d in m.items()}))
+    monkeypatch.setattr(sensitivity, "_curve", lambda m: honest({b: d / 99 for b, d in m.items()}))
     settings = QUICK | {"max_loss": 0.03}
     job = job_for(settings)
     finish(job)
@@ -129,7 +129,7 @@ def test_a_size_that_bits_cannot_reach_removes_channels(job_for):
 
 def test_asked_for_pruning_reaches_the_file(job_for):
     pruning = {"conv1": {"prune_channels": 0.25}, "conv2": {"sparsity": 0.6}}
-    job = job_for({"layers": pruning, "method": "training", "weight_bits": 8, "steps": 200})
+    job = job_for({"layers": pruning, "method": "training", "weight_bits": 3, "steps": 200})
     finish(job)
     first, second, _ = read_onnx(job.out / OUTPUT).convs
     assert job.figures["method"] == "training"

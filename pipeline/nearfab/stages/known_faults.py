@@ -13,6 +13,11 @@ _TRAILING, _LEAST_IMAGES = 0.03, 100
 
 
 def known_faults(folder: RunFolder, record: Record) -> list[str]:
+    if record.figures.get("method") == "8 bits, from the ranges in the file":
+        return [
+            "0.3.0 rounded this int8 model again with no check of its answers, and may have lost "
+            "accuracy. Quantize it again with --rebuild."
+        ]
     if record.made_by != "0.2.0" or not folder.is_whole(record):
         return []
     if "bitstream/device.json" in record.files:

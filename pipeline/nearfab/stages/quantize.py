@@ -78,7 +78,8 @@ class _Judge:
         if error > (limit := math.sqrt(self.drift_limit / 100)):
             return (
                 f"The outputs differ from the frozen model's by {error:.1%} of their root mean "
-                f"square, and the limit is {limit:.1%}."
+                f"square, and the limit is {limit:.1%}. Labelled data would judge a classifier by "
+                "its answers."
             )
         return ""
 
@@ -194,7 +195,7 @@ def gate(job: Job) -> None:
     if missed := target.missed(cost):
         raise GateFailed(f"The result, {cost}, misses {missed}. {job.detail['advice']}")
     # Freeze holds a float model to its original all but exactly, but not an int8 one.
-    if run.model_kind in ("onnx", "tflite") and trained_model(run).is_int8:
+    if run.model_file and run.model_kind in ("onnx", "tflite") and trained_model(run).is_int8:
         check_end_to_end(job, network, job.detail["advice"])
 
 

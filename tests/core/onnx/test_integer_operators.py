@@ -8,6 +8,7 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 from nearfab.core import reference
 from nearfab.core.onnx.execute import onnx_outputs
+from nearfab.core.onnx.ranges import split_ranges
 from nearfab.core.onnx.read import from_onnx, input_range
 from tests.core.onnx.models import model, noise
 
@@ -73,6 +74,11 @@ def test_static_forms_differ_by_rounding_alone(form, source, tmp_path):
     assert "Relu" not in {node.op_type for node in onnx.load(path).graph.node}
     assert input_range(onnx.load(path)) == pytest.approx((-1, 1), abs=0.01)
     assert max(error_of(path, quantizers) for quantizers in ("ignore", "clip", "round")) < 0.03
+    network, ranges = split_ranges(from_onnx(onnx.load(path), None, 1 / 127.5, -1, "ranges"))
+    maps = reference.maps(network, IMAGES)
+    assert len(ranges) >= 5
+    for name, (low, high) in ranges.items():
+        assert low - 0.1 * high <= maps[name].min() <= maps[name].max() <= 1.1 * high
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
