@@ -107,8 +107,9 @@ def test_drifting_logits_fail_the_gate_though_no_answer_changes(job_for):
 
 def test_a_failed_attempt_is_widened_a_bounded_number_of_times(job_for, monkeypatch):
     honest = sensitivity._curve
-    monkeypatch.setattr(sensitivity, "_curve", lambda m: honest({b: d / 99 for b, d in m.items()}))
-    settings = QUICK | {"max_loss": 0.03}
+    monkeypatch.setattr(sensitivity, "_curve", lambda m: honest({b: d / 30 for b, d in m.items()}))
+    monkeypatch.setattr("nearfab.core.settings.quantize._LEAST_DRIFT_LIMIT", 0.0)
+    settings = QUICK | {"max_loss": 0.015}
     job = job_for(settings)
     finish(job)
     first, *_, last = job.detail["attempts"]
