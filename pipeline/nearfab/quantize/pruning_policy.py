@@ -82,7 +82,8 @@ def without_unused(
     A channel that is silent on a few images may fire on others, so held-out ones must drift by no
     more than `tolerance`.
     """
-    network, options = calibration_set.network, {}
+    network = calibration_set.network
+    options: dict[int, Network] = {}
     for multiple in _MULTIPLES:
         lean = remove_channels(network, dict.fromkeys(open_to, 0), calibration_set.images, multiple)
         is_new = lean.weight_count not in {network.weight_count, *options}
