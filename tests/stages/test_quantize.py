@@ -11,6 +11,7 @@ from nearfab.core.errors import BadInput, DoesNotFit, GateFailed
 from nearfab.core.network import LINEAR
 from nearfab.core.onnx import read_onnx, write_onnx
 from nearfab.core.recipe import Conv, Dense, Pool, Recipe
+from nearfab.core.settings.quantize import QuantizeSettings
 from nearfab.quantize import compress, posttraining, sensitivity
 from nearfab.quantize.channels import with_layers
 from nearfab.quantize.compress import Compression
@@ -96,6 +97,16 @@ def test_a_changed_weight_fails_the_gate(job_for):
 def test_lost_accuracy_fails_the_gate(job_for):
     with pytest.raises(GateFailed, match=r"falls from 100\.00%"):
         finish(job_for(QUICK | {"sparsity": 0.97}))
+
+
+def test_a_hard_task_may_drift_further_and_a_larger_loss_never_tightens_that():
+    losses = (0.1, 0.15, 0.2, 1)
+    hard, easy = (
+        [QuantizeSettings(max_loss=loss).drift_limit_at(error_rate) for loss in losses]
+        for error_rate in (0.15, 0.01)
+    )
+    assert hard == pytest.approx([0.3, 1.5, 1.5, 3])
+    assert easy == pytest.approx([0.3, 0.45, 0.6, 3])
 
 
 def test_drifting_logits_fail_the_gate_though_no_answer_changes(job_for):

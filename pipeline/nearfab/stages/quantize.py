@@ -15,6 +15,7 @@ from nearfab.stages.trained_model import trained_model
 if TYPE_CHECKING:
     from nearfab.core.dataset import Split
     from nearfab.core.network import Network
+    from nearfab.core.settings.quantize import QuantizeSettings
     from nearfab.core.settings.train import Method
     from nearfab.quantize.calibration_set import CalibrationSet
     from nearfab.quantize.fidelity import Logits
@@ -28,9 +29,6 @@ _EXPECTED = "validation.npy"
 _STATISTICS_IMAGES = 256
 _FEW_ERRORS = 20
 """With fewer errors than this to begin with, counting them cannot show a small loss."""
-_ERROR_GROWTH = 0.1
-"""The default loss suits a model that seldom errs. For one that often does, drift may also reach
-this share of its error rate, which is still far less than counting a few errors could show."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +36,11 @@ class _Judge:
     """The accuracy gate, which `build` consults too."""
 
     calibration_set: CalibrationSet
-    max_loss: float
-    drift_limit: float
-    min_accuracy: float
-    error_growth: float
-    """The share of the frozen model's error rate that drift may reach, whatever `max_loss` is."""
+    settings: QuantizeSettings
+
+    @property
+    def min_accuracy(self) -> float:
+        return self.settings.min_accuracy or 0.0
 
     @property
     def float_accuracy(self) -> float:
@@ -54,14 +52,14 @@ class _Judge:
     def allowed(self) -> float:
         """The points that may be lost."""
         if not self.calibration_set.has_labels:
-            return self.max_loss
+            return self.settings.max_loss
         if self.float_accuracy < self.min_accuracy:
             raise GateFailed(
                 f"The frozen model gets {self.float_accuracy:.2%} of the validation images, short "
                 f"of quantize.min_accuracy, {self.min_accuracy:.2%}. Ask for that, train for "
                 "longer or use a larger network."
             )
-        return min(self.max_loss, 100 * (self.float_accuracy - self.min_accuracy))
+        return min(self.settings.max_loss, 100 * (self.float_accuracy - self.min_accuracy))
 
     def objection(self, network: Network) -> str:
         from nearfab.quantize.calibration import logits
@@ -75,7 +73,7 @@ class _Judge:
         from nearfab.quantize.fidelity import relative_error
 
         error = relative_error(self.calibration_set.logits, logits)
-        if error > (limit := math.sqrt(self.drift_limit / 100)):
+        if error > (limit := math.sqrt(self.settings.drift_limit / 100)):
             return (
                 f"The outputs differ from the frozen model's by {error:.1%} of their root mean "
                 f"square, and the limit is {limit:.1%}. Labelled data would judge a classifier by "
@@ -94,14 +92,14 @@ class _Judge:
         split, before = self._validation, self.float_accuracy
         change = compare(self.calibration_set.logits, logits, split.labels)
         after = accuracy(logits, split.labels)
-        if change.exceeds(self.max_loss / 100):
+        if change.exceeds(self.settings.max_loss / 100):
             return (
                 f"Validation accuracy falls from {before:.2%} to {after:.2%}, by more than the "
-                f"{self.max_loss:g} point allowed."
+                f"{self.settings.max_loss:g} point allowed."
             )
         if after < self.min_accuracy:
             return f"Validation accuracy is {after:.2%}, short of {self.min_accuracy:.2%}."
-        limit = max(self.drift_limit, 100 * (1 - before) * self.error_growth)
+        limit = self.settings.drift_limit_at(error_rate=1 - before)
         if (1 - before) * len(split) < _FEW_ERRORS and (
             drift := self.calibration_set.drift(network)
         ) > limit:
@@ -217,14 +215,7 @@ def _judge(run: Run) -> _Judge:
     if settings.min_accuracy and not run.dataset.classes:
         raise BadInput(NEEDS_LABELS)
     calibration_set = CalibrationSet(network, run.dataset, _augmentation(run), run.seed)
-    growth = 0.0 if "max_loss" in settings.model_dump(exclude_defaults=True) else _ERROR_GROWTH
-    return _Judge(
-        calibration_set,
-        settings.max_loss,
-        settings.drift_limit,
-        settings.min_accuracy or 0.0,
-        growth,
-    )
+    return _Judge(calibration_set, settings)
 
 
 def _augmentation(run: Run) -> Method:

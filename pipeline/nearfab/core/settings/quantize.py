@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt
 from nearfab.core.settings.section import Section
 
 MIN_BITS, MAX_BITS = 2, 8
+_USUAL_LOSS, _ERROR_GROWTH = 0.15, 0.1
 _DRIFT_TOLERANCE, _LEAST_DRIFT_LIMIT = 3.0, 0.1
 Bits = Annotated[int, Field(ge=MIN_BITS, le=MAX_BITS)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -26,7 +27,7 @@ class LayerSettings(Section):
 class QuantizeSettings(LayerSettings):
     layers: dict[str, LayerSettings] = Field(default_factory=dict)
     """The four settings above for single layers, by name: `quantize.layers.conv1.weight_bits`."""
-    max_loss: float = Field(0.15, ge=0, le=100)
+    max_loss: float = Field(_USUAL_LOSS, ge=0, le=100)
     """Points of validation accuracy that may be lost against the frozen model."""
     min_accuracy: float | None = Field(None, ge=0, le=1)
     """A goal: the share of validation images that the integer model must get right."""
@@ -51,6 +52,12 @@ class QuantizeSettings(LayerSettings):
     def drift_limit(self) -> float:
         """Drift is only a forecast of loss, so the gate lets it reach a multiple of `max_loss`."""
         return max(self.max_loss * _DRIFT_TOLERANCE, _LEAST_DRIFT_LIMIT)
+
+    def drift_limit_at(self, error_rate: float) -> float:
+        """The usual loss suits a model that seldom errs. For one that often does, drift may also
+        reach a share of its error rate, unless less than the usual loss was asked for."""
+        growth = _ERROR_GROWTH if self.max_loss >= _USUAL_LOSS else 0
+        return max(self.drift_limit, 100 * error_rate * growth)
 
     @property
     def narrowest_bits(self) -> tuple[int, int]:
