@@ -3,15 +3,19 @@
 import numpy as np
 import pytest
 
+from nearfab.board.bundle import write_bundle
 from nearfab.board.driver import Device
 from nearfab.core.board import load_board
 from nearfab.core.certainty import Certainty
+from nearfab.core.preparation import Preparation
 from nearfab.core.settings.device import DeviceSettings
 from nearfab.shell.answer.table import Meaning
 from nearfab.shell.design import write_design
 from nearfab.sim.board import TIMEOUT, SimulatedBoard
 from nearfab.sim.camera import watch
 from nearfab.sim.sensor import Fault, FaultKind
+from nearfab.sim.test_bench import write_test_bench
+from tests.board.arduino import Sketch
 from tests.hardware.fake_core import StandIn
 from tests.hardware.frames import waves
 
@@ -22,11 +26,16 @@ PICTURES = waves(3, (40, 40, 3), np.random.default_rng(0))
 
 
 @pytest.fixture(scope="module")
-def board(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("design")
+def run(tmp_path_factory):
+    return tmp_path_factory.mktemp("run")
+
+
+@pytest.fixture(scope="module")
+def board(run):
+    folder = run / "bitstream"
     settings = DeviceSettings(camera="hm01b0", baud=1_500_000)
     write_design(
-        CORE.write(folder),
+        CORE.write(run / "rtl"),
         load_board("icebreaker"),
         folder,
         settings,
@@ -70,3 +79,18 @@ def test_a_host_polls_classifies_and_captures_and_then_gives_the_core_back(board
         assert (device.logits(images) == CORE.logits(images)).all()
         assert not device.faults
     assert assert_answers_alone(board, PICTURES[:1]) == [True]
+
+
+@pytest.mark.needs("c++")
+def test_the_arduino_sketch_prints_the_cameras_answers(board, run, tmp_path):
+    images = CORE.images(1)
+    write_test_bench(run / "rtl", images, CORE.logits(images))
+    (run / "bitstream" / "top.bin").write_bytes(b"not routed")
+    Preparation(shape=CORE.shape).save(preparation := run / "preparation.json")
+    meaning = (MEANING.names, MEANING.certainty)
+    bundle = write_bundle(run, load_board("icebreaker"), preparation, *meaning, tmp_path / "bundle")
+    board.sensor.show(PICTURES[2:])
+    checked, *answers = Sketch(bundle, board).run(loops=10).splitlines()
+    label = CORE.logits(board.sensor.view.through(PICTURES[2:])).argmax()
+    assert checked == "The test image got the right logits."
+    assert answers[-1] == MEANING.names[label]
