@@ -13,8 +13,8 @@ IN_FRAME = ("LOST_BYTES", "EXTRA_BYTES", "LOST_LINES", "EXTRA_LINES", "CUT")
 # After these the sensor must be set up again, which takes as long as 20 to 40 frames.
 OUTAGES = ("RESTART", "UNPLUGGED", "FPGA_RESET")
 PATIENCE_SECONDS = 2
-# Times the due rate: a pixel clock of about 14 MHz.
-FASTEST = {"ov7670": 1.15, "hm01b0": 2.3}
+# Times the due rate: close to where frames are refused as too fast.
+FASTEST = {"ov7670": 1.15, "hm01b0": 1.75}
 
 
 @dataclass

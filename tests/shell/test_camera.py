@@ -37,3 +37,10 @@ def test_no_broken_frame_is_answered_and_the_next_is_right(tmp_path):
     tally = Campaign(board, core.logits, seed=0).run(count=13, outages=1)
     assert (tally.failures, tally.faults.total()) == (0, 13)
     assert Device(board.host_pipe(), board.info, TIMEOUT).camera_status().broken == 13
+
+    # A module with an oscillator of its own may outrun the scaler, though no pixel is lost.
+    board.sensor.set_drift(2.2)
+    board.wait(0.005)
+    board.answers()
+    board.wait(0.03)
+    assert not board.answers()

@@ -29,6 +29,7 @@ class Receiver(wiring.Component):
                 "sample": Out(8),
                 "ends_pixel": Out(1),
                 "mid_pixel": Out(1),
+                "too_fast": Out(1),
                 "ends_line": Out(1),
                 "ends_frame": Out(1),
             }
@@ -61,6 +62,9 @@ class Receiver(wiring.Component):
             m.d.sync += [in_line.eq(active), between[:2].eq(Cat(blank, between[0]))]
 
         arrives, second = rose & active, self.mid_pixel
+        # The scaler takes four cycles to add a pixel to a sum, and three to look up the next.
+        recent = Signal(3 if sensor.bytes_per_pixel == 1 else 2)
+        m.d.sync += [recent.eq(Cat(arrives, recent)), self.too_fast.eq(arrives & recent[1:].any())]
         if sensor.bytes_per_pixel == 2:
             with m.If(self.ends_line | self.ends_frame):
                 m.d.sync += second.eq(0)

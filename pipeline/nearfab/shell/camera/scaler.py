@@ -75,7 +75,7 @@ class Scaler(wiring.Component):
         short = i.ends_line & (~column.beyond | i.mid_pixel | row.beyond)
         m.d.sync += [
             misfit.eq(short | i.ends_pixel & column.beyond),
-            wrong.eq(~i.ends_frame & (wrong | misfit)),
+            wrong.eq(~i.ends_frame & (wrong | misfit | i.too_fast)),
             begun.eq(~i.ends_frame & (begun | i.valid)),
             self.begins.eq(i.valid & ~begun),
             self.ends.eq(i.ends_frame & begun),
