@@ -4,12 +4,12 @@
 
 Every cut is scored on the test split with only its classifier fitted. --fine-tune also trains the
 choice in full, and that many of its best rivals that the board can run. With several datasets, the
-last line compares the choices with the one size and cut that does best on all of them.
+last line compares the choices with the one size and cut that the board runs best on all of them.
 """
 
 import argparse
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from statistics import mean
 
@@ -63,13 +63,14 @@ def fine_tuned(recipe: Recipe, data: Dataset) -> float:
 
 def study(
     source: str, backbone: Backbone, budget: Budget, rivals: int
-) -> tuple[Choice, dict[Choice, float]]:
+) -> tuple[Choice, dict[Choice, float], Callable[[Choice], bool]]:
+    """The choice, each cut's accuracy, and a test of whether the board runs a cut."""
     offer = Offer(lambda: backbone)
 
-    def sizer(usual: Split, samples: Iterator[Split], _: int, classes: int) -> list[SizeTrial]:
+    def sizer(usual: Split, samples: Iterable[Split], _: int, classes: int) -> list[SizeTrial]:
         return choose_size(offer, usual, samples, classes, budget)
 
-    data = load_dataset(source, sizer=sizer)  # type: ignore[arg-type]
+    data = load_dataset(source, sizer=sizer)
     classes = len(data.classes)
     start = consider(offer, data.train, classes, budget)
     if not (start and start.chosen and data.original):
@@ -104,7 +105,7 @@ def study(
             tuned = recipe(choice).model_copy(update={"train": method})
             line += f", {fine_tuned(tuned, datasets[choice.side]):.1f}% fine-tuned"
         print(line, flush=True)
-    return chosen, scores
+    return chosen, scores, runs
 
 
 def main() -> None:
@@ -118,10 +119,11 @@ def main() -> None:
     budget = start_budget(Budget(load_board(arguments.board).chip, 8), None)
     found = [study(each, backbone, budget, arguments.fine_tune) for each in arguments.datasets]
     if len(found) > 1:
-        common = [choice for choice in found[0][1] if all(choice in its for _, its in found)]
-        means = {choice: mean(its[choice] for _, its in found) for choice in common}
-        fixed = max(means, key=lambda choice: means[choice])
-        own = mean(its[chosen] for chosen, its in found)
+        common = [choice for choice in found[0][1] if all(choice in its for _, its, _ in found)]
+        means = {choice: mean(its[choice] for _, its, _ in found) for choice in common}
+        ranked = sorted(means, key=lambda choice: -means[choice])
+        fixed = next(each for each in ranked if all(runs(each) for *_, runs in found))
+        own = mean(its[chosen] for chosen, its, _ in found)
         print(f"Frozen, on average: chosen {own:.1f}%; best fixed ({fixed}) {means[fixed]:.1f}%")
 
 

@@ -27,7 +27,7 @@ FITTED = {
 """The logarithm of the capacity that one unit of each trait adds."""
 _ASSUMED = {"too few features": -1.0, "position kept in vain": -1.0, "padding": -0.02}
 """For tasks unlike those of the fit, and for what padding costs in hardware."""
-BLOCKS = {"strided": -0.35, "separable": -0.65, "residual": 0.05}
+BLOCKS = {"strided": -0.35, "separable": -0.65, "residual": 0.03}
 """The same for each kind of block, from `python -m benchmarks.estimator.blocks`."""
 _GROWTH = 1.8
 """The ratio between the widths of neighbouring levels which keeps their work about even."""
