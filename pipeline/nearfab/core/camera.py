@@ -5,7 +5,7 @@ in the middle of a bin count twice, as many as bring its weights to a power of t
 to the tent filter that training images are resized with, and it needs no multiplier or divider.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -20,6 +20,11 @@ from nearfab.core.preparation import Pixels, Shape, describe, with_channels
 
 Fit = Literal["stretch", "crop", "pad"]
 
+_RESIZE: dict[Fit, Callable[..., Image.Image]] = {
+    "stretch": Image.Image.resize,
+    "crop": ImageOps.fit,
+    "pad": ImageOps.pad,
+}
 BASE_MHZ = 48
 """At this clock, or a multiple of it, both sensors run at their full rate."""
 
@@ -184,12 +189,11 @@ class View:
         """What the sensor has before it when `picture`, of any size, fills the network's view."""
         rows, columns = self.axes
         image = Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture)
-        resize = {"stretch": Image.Image.resize, "crop": ImageOps.fit, "pad": ImageOps.pad}
         # The sharpest filter, since a small picture stands for a scene with detail of its own.
-        whole = resize[self.fit](image, (columns.extent, rows.extent), Image.Resampling.LANCZOS)
-        parts, unseen = zip(rows.margins, columns.margins, strict=True)
-        seen = with_channels(np.atleast_3d(np.asarray(whole))[parts], self.channels)
-        return np.pad(seen, (*unseen, (0, 0)), "edge")
+        whole = _RESIZE[self.fit](image, (columns.extent, rows.extent), Image.Resampling.LANCZOS)
+        (down, above_below), (across, beside) = rows.margins, columns.margins
+        seen = with_channels(np.atleast_3d(np.asarray(whole))[down, across], self.channels)
+        return np.pad(seen, (above_below, beside, (0, 0)), "edge")
 
     def scaled(self, scene: Pixels) -> Pixels:
         """What the gateware gives the core, to the bit."""

@@ -11,14 +11,16 @@ class Fifo(wiring.Component):
     Once `overflowed` has been high, its bytes mean nothing until it is reset.
     """
 
-    i: In(stream.Signature(8, always_ready=True))
-    o: Out(stream.Signature(8))
-    empty: Out(1)
-    overflowed: Out(1)
-
     def __init__(self, depth: int) -> None:
         self._depth = depth
-        super().__init__()
+        super().__init__(
+            {
+                "i": In(stream.Signature(8, always_ready=True)),
+                "o": Out(stream.Signature(8)),
+                "empty": Out(1),
+                "overflowed": Out(1),
+            }
+        )
 
     def elaborate(self, platform: object) -> Module:
         m = Module()

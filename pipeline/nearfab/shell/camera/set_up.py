@@ -22,16 +22,18 @@ class SetUp(wiring.Component):
     undefined, so nothing is read: a sensor shows that it is there by its frames.
     """
 
-    alive: In(1)
-    scl: Out(1, init=1)
-    sda: Out(1, init=1)
-    running: Out(1)
-    missing: Out(1)
-
     def __init__(self, script: Script, speed: int) -> None:
         assert len(script.writes) < _SLOTS
         self._script, self._speed = script, speed
-        super().__init__()
+        super().__init__(
+            {
+                "alive": In(1),
+                "scl": Out(1, init=1),
+                "sda": Out(1, init=1),
+                "running": Out(1),
+                "missing": Out(1),
+            }
+        )
 
     def elaborate(self, platform: object) -> Module:
         m = Module()
