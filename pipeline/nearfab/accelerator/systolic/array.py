@@ -168,7 +168,7 @@ class Array:
         common = self.common
         sums, bits = common.sums.signed_bits, common.weights.signed_bits
         banks = common.fabric.tiling(bits * len(self.groups[0][0]), self.rows, True).banks
-        unit = 2.7 * sums + select(banks) * bits
+        unit = 3.15 * sums + select(banks) * bits
         luts = round(self.units * unit + len(self.groups) * 3 * levels(self.rows))
         blocks = sum(rom.blocks for _, rom in self.groups)
         return common.cost + Cost(0, luts + 6 * len(self.passes), self.units, blocks)
