@@ -13,16 +13,18 @@ _SLOW_PATH = """
   SB_MAC16 #(.A_REG(1), .B_REG(1), .TOP_8x8_MULT_REG(1), .BOT_8x8_MULT_REG(1), .MODE_8x8(1),
       .TOPOUTPUT_SELECT(2), .BOTOUTPUT_SELECT(2))
     dsp(.CLK(clk), .CE(1'b1), .A(total), .B(sum[{bits}-1 -: 16]), .O(products));
-  always @(posedge clk)
-    sum <= sum + (products ^ products >> 3 ^ products >> 7 ^ products >> 11 ^ products >> 13);
+  wire [31:0] mixed = products ^ products >> 3 ^ products >> 7 ^ products >> 11 ^ products >> 13;
+  always @(posedge clk) sum <= sum + ({addend});
 endmodule
 """
 
 
-def write_slow_core(folder, bits=40):
+def write_slow_core(folder, bits=40, addend="mixed"):
     """It answers as PLAIN does. Its longest path runs from a DSP through an adder of `bits`."""
     core = PLAIN.write(folder) / "core.v"
-    core.write_text(core.read_text().replace("endmodule", _SLOW_PATH.format(bits=bits)))
+    core.write_text(
+        core.read_text().replace("endmodule", _SLOW_PATH.format(bits=bits, addend=addend))
+    )
     return folder
 
 

@@ -27,8 +27,9 @@ def test_the_clock_has_the_margin_that_icetime_needs_and_hardly_more(tmp_path, m
     monkeypatch.setattr(ice40_inputs, "speed_up", also_timed)
     # Every LUT that can gain gets new inputs, so that a wrong move would show in the answers.
     monkeypatch.setattr(ice40_inputs, "NEAR_CRITICAL", 1)
-    rtl, settings = write_slow_core(tmp_path), DeviceSettings(router_tries=1)
-    built = build_bitstream(rtl, board, tmp_path, settings)
+    # With this many LUTs on the longest path, any placement leaves one of them a quicker input.
+    rtl = write_slow_core(tmp_path, addend="mixed ^ mixed >> 1 & mixed << 2 ^ mixed << 5")
+    built = build_bitstream(rtl, board, tmp_path, DeviceSettings(router_tries=1))
     theirs = icetime_mhz(built.path)
     assert theirs < min(reported_mhz((tmp_path / "route-1.log").read_text()), 50)
     assert 0.97 * theirs < built.fmax_mhz <= theirs
