@@ -13,6 +13,7 @@ import numpy as np
 
 from nearfab.accelerator.parts.arithmetic import levels
 from nearfab.accelerator.parts.logic import Logic, adder, select, tree
+from nearfab.accelerator.streaming.multiply import Multiply
 from nearfab.accelerator.streaming.nodes import (
     Buffer,
     Divide,
@@ -21,7 +22,6 @@ from nearfab.accelerator.streaming.nodes import (
     Join,
     LookUp,
     Merge,
-    Multiply,
     Node,
     Outlet,
     PoolSlide,

@@ -11,6 +11,7 @@ from typing import assert_never
 import numpy as np
 from pydantic import PositiveInt
 
+from nearfab.accelerator.streaming.multiply import Multiply
 from nearfab.accelerator.streaming.nodes import (
     Buffer,
     Divide,
@@ -19,7 +20,6 @@ from nearfab.accelerator.streaming.nodes import (
     Join,
     LookUp,
     Merge,
-    Multiply,
     Node,
     PoolSlide,
     PoolTiles,

@@ -11,7 +11,8 @@ import tomli_w
 from nearfab.accelerator.plan import LayerPlan, Plan
 from nearfab.accelerator.streaming import costs, timing
 from nearfab.accelerator.streaming.engines import Engine, Folding, Workload, workloads
-from nearfab.accelerator.streaming.nodes import Multiply, Outlet, Queue, Store, Word
+from nearfab.accelerator.streaming.multiply import Multiply
+from nearfab.accelerator.streaming.nodes import Outlet, Queue, Store, Word
 from nearfab.accelerator.streaming.rtl.core import Core
 from nearfab.core.chip import Chip
 from nearfab.core.errors import BadInput

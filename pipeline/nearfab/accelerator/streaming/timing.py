@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearfab.accelerator.streaming.engines import Engine
+from nearfab.accelerator.streaming.multiply import Multiply
 from nearfab.accelerator.streaming.nodes import (
     Buffer,
-    Multiply,
     Node,
     Outlet,
     PoolTiles,

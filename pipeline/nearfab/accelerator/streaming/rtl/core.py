@@ -11,6 +11,7 @@ from nearfab.accelerator.parts.arithmetic import register
 from nearfab.accelerator.parts.axi import axi_ports
 from nearfab.accelerator.streaming import nodes
 from nearfab.accelerator.streaming.engines import Engine
+from nearfab.accelerator.streaming.multiply import Multiply
 from nearfab.accelerator.streaming.rtl.buffer import WindowBuffer
 from nearfab.accelerator.streaming.rtl.finish import Divider, Finisher, TableLookUp
 from nearfab.accelerator.streaming.rtl.flow import flow
@@ -42,7 +43,7 @@ def component(node: nodes.Node, fabric: Fabric) -> wiring.Component:
             return Slider(node, fabric)
         case nodes.PoolTiles():
             return TilePooler(node, fabric)
-        case nodes.Multiply():
+        case Multiply():
             return Multiplier(node)
         case nodes.Divide():
             return Divider(node)

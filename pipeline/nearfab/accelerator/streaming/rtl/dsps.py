@@ -6,7 +6,7 @@ from amaranth.hdl import Module
 
 from nearfab.accelerator.parts.arithmetic import Term, register
 from nearfab.accelerator.parts.dsps import Operands, dual_products, wide_product, within
-from nearfab.accelerator.streaming.nodes import Multiply
+from nearfab.accelerator.streaming.multiply import Multiply
 from nearfab.core.integer import Span
 
 

@@ -13,7 +13,7 @@ from nearfab.accelerator.parts.arithmetic import (
 )
 from nearfab.accelerator.parts.counting import Loop
 from nearfab.accelerator.parts.dsps import within
-from nearfab.accelerator.streaming.nodes import Multiply
+from nearfab.accelerator.streaming.multiply import Multiply
 from nearfab.accelerator.streaming.rtl import products
 from nearfab.accelerator.streaming.rtl.flow import Piece, lanes_of
 from nearfab.accelerator.streaming.rtl.stores import banked_table, ready_table, table

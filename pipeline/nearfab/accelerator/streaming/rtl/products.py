@@ -13,7 +13,7 @@ import numpy as np
 from amaranth.hdl import Module, Value
 
 from nearfab.accelerator.parts.arithmetic import Term, add_up, times
-from nearfab.accelerator.streaming.nodes import Multiply
+from nearfab.accelerator.streaming.multiply import Multiply
 from nearfab.accelerator.streaming.rtl.dsps import crosswise, dsp_products
 from nearfab.core.integer import Integers, signed_digits
 
