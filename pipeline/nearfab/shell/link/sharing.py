@@ -72,12 +72,15 @@ class Sharing(wiring.Component):
         with m.Else():
             m.d.sync += settling.eq(settling + 1)
 
+        # The reset reaches all over the chip, so it needs a whole cycle.
+        resets = Signal(init=1)
+        m.d.sync += resets.eq(Mux(granted, host.rst, ~running | camera.core_rst))
         m.d.comb += [
-            core.rst.eq(Mux(granted, host.rst, ~running | camera.core_rst)),
+            core.rst.eq(resets),
             core.s_axis_tdata.eq(Mux(granted, host.s_axis_tdata, camera.pixels.payload)),
             core.s_axis_tvalid.eq(Mux(granted, host.s_axis_tvalid, camera.pixels.valid)),
             core.m_axis_tready.eq(Mux(granted, host.m_axis_tready, answer.logits.ready)),
-            host.s_axis_tready.eq(core.s_axis_tready & granted),
+            host.s_axis_tready.eq(core.s_axis_tready & granted & ~resets),
             host.m_axis_tvalid.eq(core.m_axis_tvalid & granted),
             host.m_axis_tdata.eq(core.m_axis_tdata),
             host.m_axis_tlast.eq(core.m_axis_tlast),
