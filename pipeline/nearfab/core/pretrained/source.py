@@ -97,8 +97,11 @@ def locate(source: str, sha256: str | None = None) -> Files:
 def _from_hub(name: str) -> tuple[Path, str | None]:
     """The folder in the cache, and the hash that its weights should have."""
     import huggingface_hub as hub
+    from huggingface_hub import constants
     from huggingface_hub.errors import HFValidationError, RemoteEntryNotFoundError
 
+    # Otherwise the client tells the hub what else this machine has and runs.
+    constants.HF_HUB_DISABLE_TELEMETRY = True
     revision, sha256 = _KNOWN.get(name, (None, None))
     try:
         cached = [hub.try_to_load_from_cache(name, f, revision=revision) for f in (WEIGHTS, CONFIG)]
