@@ -3,8 +3,9 @@
 python -m benchmarks.shared.exact [COUNT] [FIRST_SEED] [--board NAME]...
 
 Each network runs twice: at the core's ports with every stream stalling, and, where the board has a
-flash, through the simulated board with its memories' pins. These networks would all be resident, so
-a random half of their passes is streamed. Networks that share an engine share its build.
+flash, through the simulated board with its memories' pins. These networks would mostly be
+resident, so a random half of those passes is streamed. Networks that share an engine share its
+build.
 """
 
 import os
@@ -50,8 +51,11 @@ class Bench:
         images = random_images(network.input_shape, IMAGES, seed)
         found, rtl = {}, self._folder / "built-in"
         if plan.memories:
-            streamed = np.random.default_rng(seed).random(len(plan.passes) - 1) < 0.5
-            rtl = self._load(replace(plan, streamed=[*streamed.tolist(), False]))
+            # The resident RAM is sized for the plan's own choice, and must not be left empty.
+            streamed = np.array(plan.streamed)
+            free = np.flatnonzero(~streamed)[:-1]
+            streamed[free] = np.random.default_rng(seed).random(len(free)) < 0.5
+            rtl = self._load(replace(plan, streamed=streamed.tolist()))
             with open_device(rtl, self._board) as device:
                 found["board"] = device.logits(images)
         else:
