@@ -181,6 +181,14 @@ class IntegerTable(BaseIntegerLayer):
     """Distinct tables x one entry for each integer of the input's span."""
     choice: Integers
 
+    @cached_property
+    def by_code(self) -> Integers:
+        """The tables with a value's own bits as its address, so negative ones lie at the end."""
+        span = self.inputs[0].span
+        tables = np.zeros((len(self.tables), 1 << span.bits), np.int64)
+        tables[:, np.arange(span.low, span.high + 1)] = self.tables
+        return tables
+
     @property
     def lookup(self) -> Lookup:
         """The whole layer as a function of real values."""

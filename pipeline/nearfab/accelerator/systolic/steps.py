@@ -144,11 +144,7 @@ def _table_ram(fabric: Fabric, step: IntegerTable) -> BlockRam:
 def _look_up(m: Module, fabric: Fabric, step: IntegerTable, valid: Value, value: Value) -> Flow:
     takes, gives = step.inputs[0].span, step.tail.total
     choice, ram = Constants(fabric, step.choice), _table_ram(fabric, step)
-    # A value's own bits are its address, so negative ones lie at the end.
-    unused = (1 << takes.bits) - step.tables.shape[1]
-    words = np.roll(np.pad(step.tables, ((0, 0), (0, unused))), takes.low, 1).ravel() % (
-        1 << gives.bits
-    )
+    words = step.by_code.ravel() % (1 << gives.bits)
     code = delay(m, within(m, value, takes), choice.latency)
     word = ram.build(m, Cat(code, choice.build(m, valid, choice.latency)), None, words.tolist())
     return delay_valid(m, valid, choice.latency + ram.latency), within(m, word, gives)

@@ -72,11 +72,8 @@ class Divider(_EachLane[Divide]):
 class TableLookUp(Piece[LookUp]):
     def elaborate(self, platform: None) -> Module:
         m = Module()
-        node, span = self.node, self.node.takes.span
+        node, by_code = self.node, self.node.table.by_code
         word = Loop(m, node.choices.shape[1], self.i.valid)
-        # A value's own bits are its address, so negative ones lie at the end.
-        by_code = np.zeros((len(node.table.tables), 1 << span.bits), np.int64)
-        by_code[:, np.arange(span.low, span.high + 1)] = node.table.tables
         results = []
         values = lanes_of(node.takes, self.i.data)
         for value, choices, store in zip(values, node.choices, node.tables, strict=True):
